@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 import hilo
-from tests.support.cpu import assert_matches_reference, each_machine, kernels_of, module_of  # noqa: F401
+from tests.support.cpu import assert_matches_reference, each_machine, kernels_of, module_of, random_arguments  # noqa: F401
+from tests.support.guarded import compile_guarded
 from tests.support.programs import softmax
 
 pytestmark = pytest.mark.usefixtures("each_machine")
@@ -178,3 +179,19 @@ def test_overlapping_windows_are_written_one_after_another():
                 scatter_dims_to_operand_dims={1,0}, index_vector_dim=2, to_apply=second
         }
     """)
+
+
+def test_a_strided_load_in_a_last_partial_vector_stays_inside_its_array():
+    module = module_of("""
+        x = f32[2,2]{1,0:T(2,3)} parameter(0)
+        y = f32[2,44] parameter(1)
+        one = f32[] constant(1)
+        ones = f32[2,2] broadcast(one), dimensions={}
+        rows = f32[8,2] concatenate(ones, x, x, x), dimensions={0}
+        flat = f32[16] reshape(rows)
+        longer = f32[88] pad(flat, one), padding=0_72
+        folded = f32[2,44] reshape(longer)
+        ROOT z = add(y, folded)
+    """)
+    arguments = random_arguments(module, {})
+    np.testing.assert_array_equal(compile_guarded(module)(arguments, {}), hilo.compile(module, "reference")(*arguments))

@@ -233,10 +233,14 @@ class Function:
         else:
             if mask is not None and not x.type.is_float:
                 # LLVM 22 drops the truncation of a narrowing store when it can tell that only one lane is on.
-                hidden = self.emit(I1, f"load volatile i1, {self.unit.data(bytes([1]))}")
-                mask = self.select(hidden, mask, zeros(mask.type))
+                mask = self.hidden(mask)
             name = f"llvm.masked.{'store' if pointer.type.lanes == 1 else 'scatter'}.{x.type.suffix}"
             self.call(VOID, f"{name}.{pointer.type.suffix}", x, pointer, mask or constant(x.type.of("i1"), 1))
+
+    def hidden(self, mask: Value) -> Value:
+        """The same mask, of which LLVM cannot tell that any lane is on."""
+        always = self.emit(I1, f"load volatile i1, {self.unit.data(bytes([1]))}")
+        return self.select(always, mask, zeros(mask.type))
 
     def stream(self, x: Value, pointer: Value) -> None:
         """Store a vector. If it is aligned, that neither reads its cache lines first nor keeps them."""

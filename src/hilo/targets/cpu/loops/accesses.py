@@ -89,8 +89,10 @@ def _spread(
     first = min(stride * (width - 1), 0)
     places = [stride * lane - first for lane in range(width)]
     if mask or stride > 1:
-        mask = mask or constant(Type("i1", width), 1)
-        mask = frame.code.shuffle(mask, _inverse(places, _span(stride), width), zeros(mask.type))
+        narrow = mask or constant(Type("i1", width), 1)
+        wide = frame.code.shuffle(narrow, _inverse(places, _span(stride), width), zeros(narrow.type))
+        # Without mask registers, LLVM 22 may load the whole of a vector that it can tell is masked off.
+        mask = frame.code.hidden(wide) if mask and not frame.machine.has("avx512f") else wide
     return address(frame, scope, access, access.op.dim + first), places, mask
 
 
