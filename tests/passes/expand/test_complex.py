@@ -114,3 +114,9 @@ def test_bitcast_convert(to):
 def test_symbolic_sizes():
     z = normal("c64", 7)
     assert_close(run("z = c64[n] parameter(0)\n ROOT r = multiply(z, z)", "cpu", z), z * z, 1e-6)
+
+
+@pytest.mark.parametrize("tiles", ["T(2)(2,1)", "T(4)(3,2,2)", "T(2,3)(2)", "T(2,4)(2,1,2)(3,1,1,2,2)"])
+def test_tiles_that_reach_past_the_tile_before_them(tiles):
+    z, shape = normal("c64", 5, 7), f"c64[5,7]{{0,1:{tiles}}}"
+    np.testing.assert_array_equal(run(f"z = {shape} parameter(0)\n ROOT r = {shape} negate(z)", "cpu", z), -z)

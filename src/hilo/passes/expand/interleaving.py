@@ -19,9 +19,17 @@ def pair_shape(shape: Shape) -> Shape:
 
 def interleaved_shape(shape: Shape) -> Shape:
     """The real array, with a last dimension of 2, that has the same memory as a complex one."""
-    layout = shape.effective_layout
-    tiles = tuple((*tile, 2) for tile in layout.tiles)
-    return Shape(shape.dtype.component, (*shape.dims, 2), Layout((shape.rank, *layout.minor_to_major), tiles))
+    layout, tiles = shape.effective_layout, []
+    added = [2]  # From the most minor dimension so far: its size if only the real array has it, or else 0.
+    for tile in layout.tiles:
+        sizes, wider = list(tile), list[int]()
+        while sizes:
+            added += [0] * (len(wider) == len(added))
+            wider.append(added[len(wider)] or sizes.pop())
+        tiles.append(tuple(reversed(wider)))
+        blocked = added[: len(wider)]
+        added = [*blocked, *(min(size, 1) for size in blocked), *added[len(wider) :]]
+    return Shape(shape.dtype.component, (*shape.dims, 2), Layout((shape.rank, *layout.minor_to_major), tuple(tiles)))
 
 
 def interleave(b: Builder, pair: Instruction) -> Instruction:
