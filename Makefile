@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-gpu sweep bench
+.PHONY: demo test test-gpu sweep fuzz bench
 
 demo: .venv/demo
 	$(BIN)/python examples/embed_sentences.py
@@ -20,6 +20,9 @@ test-gpu: .venv/dev
 
 sweep: .venv/dev
 	$(BIN)/pytest -n 2 -m sweep
+
+fuzz: .venv/dev
+	$(BIN)/python -m tests.fuzz $(or $(ARGS),0 20000)
 
 bench: .venv/peers
 	$(BIN)/python -m benchmarks.race $(ARGS)

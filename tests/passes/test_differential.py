@@ -8,13 +8,14 @@ from hypothesis import strategies as st
 
 from hilo.buffers.assign import assign_buffers
 from hilo.hlo import ops
+from hilo.hlo.text.printer import print_module
 from hilo.passes.pipeline import pipeline
 from hilo.passes.target import LayoutPreference
-from hilo.reference.interpreter import evaluate
 from tests.support.buffers import simulate
+from tests.support.differential import KINDS, assert_agrees
 from tests.support.guarded import compile_guarded
-from tests.support.passes import PlainTarget, assert_same_values, sample_arguments, sample_sizes
-from tests.support.random_modules import LARGEST_N, random_layout, random_module
+from tests.support.passes import PlainTarget
+from tests.support.random_modules import LARGEST_N, random_layout
 
 
 class FickleTarget(PlainTarget):
@@ -28,37 +29,29 @@ class FickleTarget(PlainTarget):
         return LayoutPreference(result, tuple(operands))
 
 
-def on_cpu(module):
-    return compile_guarded(module)
-
-
 def in_buffer_form(module):
     program = assign_buffers(pipeline(FickleTarget())(module))
     return lambda arguments, sizes: simulate(module, program, arguments, sizes)
 
 
 @pytest.mark.parametrize(
-    ("compiled", "examples", "large"),
+    ("compiled", "kind", "examples"),
     [
-        (in_buffer_form, 400, False),
-        (on_cpu, 200, False),
-        (on_cpu, 20, True),
-        pytest.param(in_buffer_form, 20_000, False, marks=pytest.mark.sweep),
-        pytest.param(on_cpu, 10_000, False, marks=pytest.mark.sweep),
-        pytest.param(on_cpu, 1000, True, marks=pytest.mark.sweep),
+        (in_buffer_form, "small", 400),
+        (compile_guarded, "small", 200),
+        (compile_guarded, "large", 20),
+        (compile_guarded, "network", 15),
+        pytest.param(in_buffer_form, "small", 20_000, marks=pytest.mark.sweep),
+        pytest.param(compile_guarded, "small", 5000, marks=pytest.mark.sweep),
     ],
 )
-def test_compiled_code_agrees_with_the_interpreter(compiled, examples, large):
+def test_compiled_code_agrees_with_the_interpreter(compiled, kind, examples):
     @settings(derandomize=True, deadline=None, max_examples=examples, suppress_health_check=list(HealthCheck))
     # Hypothesis favours small choices, which shrink well but seldom make a large module.
-    @given(st.randoms(use_true_random=large), st.integers(1, LARGEST_N), st.sampled_from([0, 0.02]))
+    @given(st.randoms(use_true_random=kind != "small"), st.integers(1, LARGEST_N), st.sampled_from([0, 0.02]))
     def check(source, size, special):
-        module = random_module(source.randrange, large=large)
-        note(str(module))
-        run = compiled(module)
-        for sizes in [sample_sizes(module, n) for n in (size, 0)][: 1 + bool(module.symbols)]:
-            arguments = sample_arguments(module, sizes, special=special)
-            expected = evaluate(module.entry, arguments, sizes)
-            assert_same_values(run(arguments, sizes), expected, rounding=4, signed_zeros=False)
+        module = KINDS[kind](source.randrange)
+        note(print_module(module, elide_above=6000))
+        assert_agrees(kind, module, compiled(module), size, special)
 
     check()

@@ -13,8 +13,11 @@ from hilo.reference.memory import from_memory, to_memory
 from hilo.reference.values import flatten, unflatten
 from hilo.runtime import loading
 from hilo.targets.cpu.launch import workspace
+from tests.support.passes import assert_same_values
 
-POISON = 0xA5
+_POISONS = (0xFF, 0xA5)
+"""For the runs against each guard. The first makes NaNs, which spread even when multiplied by zero."""
+
 _PAGE = mmap.PAGESIZE
 _GUARD = 64 * _PAGE
 _mprotect = ctypes.CDLL(None).mprotect
@@ -34,13 +37,15 @@ def guarded(array, at_end, writable=False):
 
 
 def poisoned(dims, dtype, at_end):
-    return guarded(
-        np.full(int(np.prod(dims)) * dtype.itemsize, POISON, np.uint8).view(dtype).reshape(dims), at_end, True
-    )
+    poison = np.full(int(np.prod(dims)) * dtype.itemsize, _POISONS[at_end], np.uint8)
+    return guarded(poison.view(dtype).reshape(dims), at_end, writable=True)
 
 
 def compile_guarded(module):
-    """A function of the arguments and the sizes. It runs twice: with every block against each of its guards."""
+    """A function of the arguments and the sizes. It runs twice, with every block against each of its guards.
+
+    The two runs have different poisons, and must give the same results.
+    """
     load_native = loading.load_native
 
     def load(native, host):
@@ -48,8 +53,9 @@ def compile_guarded(module):
 
     def run(arguments, sizes):
         with mock.patch.object(loading, "load_native", load):
-            _run(executable, arguments, sizes, at_end=False)
-            return _run(executable, arguments, sizes, at_end=True)
+            first, second = (_run(executable, arguments, sizes, at_end) for at_end in (False, True))
+        assert_same_values(first, second)
+        return second
 
     with mock.patch.object(loading, "load_native", load):
         executable = hilo.compile(module, "cpu")

@@ -50,6 +50,8 @@ def sample_arguments(module, sizes, seed=0, special=0.15):
         values = rng.integers(0, 2, shape.dims) if shape.dtype is DType.PRED else rng.integers(-3, 4, shape.dims)
         if shape.dtype.is_float:
             values = np.where(rng.random(shape.dims) < special, rng.choice(SPECIAL_FLOATS, shape.dims), values)
+        if shape.dtype.is_complex:
+            values = values + 1j * rng.integers(-3, 4, shape.dims)
         return np.asarray(values).astype(shape.dtype.numpy)
 
     return [sample(Specialiser(sizes)(parameter.shape)) for parameter in module.entry.parameters]

@@ -26,15 +26,15 @@ ROUNDING = [ops.Exp(), ops.Tanh(), ops.Sqrt(), ops.Log1p(), ops.Logistic(), ops.
 register_custom_call("reversed_in_place", lambda op, x: np.flip(x).copy())
 
 
-def random_module(choose, max_steps=14, large=False):
+def random_module(choose, max_steps=14, large=False, steps=random_ops.STEPS):
     """`choose(n)` gives a number below `n`; the smaller its answers, the simpler the module.
 
     `large` arrays are enough to be shared between threads and blocked for caches.
     """
     sizes = (LARGE_SIZES if large else SIZES) + [[], [], [0], [N, N, N + 1, 2 * N] * 2][choose(4)]
-    g = Generator(choose, Builder(), sizes, 1_200_000 if large else 6000, random_ops.STEPS)
+    g = Generator(choose, Builder(), sizes, 1_200_000 if large else 6000, steps)
     if choose(3):  # With few kinds of op, each meets the others often.
-        g.kinds = [g.pick(random_ops.STEPS) for _ in range(2 + choose(5))]
+        g.kinds = [g.pick(steps) for _ in range(2 + choose(5))]
     if N in g.sizes:
         g.values.append(g.b.parameter(Shape(DType.F32, (N,))))
     g.values.append(g.parameter(g.dims(), g.pick(REAL_TYPES)))
@@ -160,6 +160,8 @@ class Generator:
 
     def tame(self, x):
         """Small enough that sums and products of it are exact."""
+        if x.shape.dtype.is_complex:
+            return self.b.make_complex(self.tame(self.b.real(x)), self.tame(self.b.imag(x)))
         if x.shape.dtype.kind is not Kind.FLOAT or isinstance(x.op, ops.Constant):
             return x
         if not self.depth and isinstance(x.op, ops.Parameter):

@@ -40,7 +40,8 @@ def binary(g, x):
 
 @step(2)
 def unary(g, x):
-    return g.b.emit(g.pick([op for op in UNARY if x.shape.dtype.kind in op.kinds])(), x)
+    exact = [ops.Negate] if x.shape.dtype.is_complex else [op for op in UNARY if x.shape.dtype.kind in op.kinds]
+    return g.b.emit(g.pick(exact)(), x)
 
 
 @step(2)
@@ -229,7 +230,7 @@ def reduce_window(g, x):
 
 @step(5)
 def dot(g, x):
-    need(x.shape.dtype.kind in Kind.REAL)
+    need(x.shape.dtype.kind in Kind.NUMBER)
     order = g.shuffled(range(x.shape.rank)[::-1])
     contracting = order[: g.pick([1, 1, 1, 2, 0])]
     batch = order[len(contracting) :][: g.pick([0, 0, 1, 2])]
