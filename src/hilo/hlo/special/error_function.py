@@ -1,9 +1,9 @@
 """The complement and the inverse of erf. Each table is `mpmath.chebyfit` of the function that its comment gives."""
 
-from math import inf, pi
+from math import inf
 
 from hilo.hlo.dtypes import DType
-from hilo.hlo.formula import Formula, computed_in, copysign, erf, exp, log, minimum, polynomial, sqrt, where
+from hilo.hlo.formula import Formula, computed_in, copysign, exp, log, minimum, polynomial, sqrt, where
 
 # fmt: off
 # (1 + 2x) exp(x²) erfc(x) in t = (x - centre) / (x + centre), from x = 0 to where erfc underflows.
@@ -20,16 +20,38 @@ _ERFC = {
         -0.10103906603558883, 0.06809705425470826, 0.015379652102606335, -0.1396211168405626, 1.2329951186255526,
     )),
 }
-# erf_inv(x) / x, where w = -log(1 - x²): in w - 2.5 for w up to 5, and in sqrt(w) - 4 from there to 6.1².
-_INVERSE_CENTRE = (
-    -8.93192597e-09, 2.33359672e-08, 4.68131348e-07, -3.46398527e-06, -4.97241969e-06, 0.000218349386, -0.00125272639,
-    -0.00417739288, 0.246640279, 1.50140936,
-)
-_INVERSE_TAIL = (
-    -2.34355936e-09, 9.23084984e-08, -5.26288025e-07, 6.2137715e-07, 2.89391125e-06, -1.15463034e-05, 2.02509e-05,
-    -2.92183609e-05, 5.30708534e-05, -0.000119882133, 0.000322618365, -0.000868482328, 0.00125947951, 1.00949322,
-    3.83978381,
-)
+# erf_inv(x) / x - 1, in w = -log(1 - x²) up to 5.
+_INVERSE_CENTRE = {
+    DType.F32: (
+        -8.93192597e-09, 2.24304302e-07, -2.00827134e-06, 4.15066324e-06, 4.40488043e-05, -0.000126539474,
+        -0.00233527059, 0.0115491651, 0.232013713, -0.113773076,
+    ),
+    DType.F64: (
+        1.64533799430872e-19, -6.099820601275317e-18, 6.239476950097626e-17, 7.591865313668958e-16,
+        -2.8766806444225544e-14, 3.7622024923259316e-13, -2.743958959962668e-12, 1.1363765048554992e-11,
+        -2.461865708877179e-11, 7.87470611019618e-11, -7.142978556657569e-10, 1.0505903309458064e-09,
+        2.243548568035313e-08, -3.696314839908195e-08, -1.0127864937705417e-06, 2.0201079084323593e-06,
+        4.661139727165089e-05, -0.00012804328383146413, -0.0023351016431539234, 0.011549342038391792,
+        0.23201366653465072, -0.11377307454724196,
+    ),
+}
+# The same in sqrt(w) - centre, from there to the last x below 1.
+_INVERSE_TAIL = {
+    DType.F32: (3, (
+        0.000129241755, -0.000319926673, -7.60479017e-05, 0.00149722251, -0.00358781577, 0.00568267852, -0.00763913903,
+        0.00944574382, 1.00167507, 1.83297679,
+    )),
+    DType.F64: (4, (
+        -3.79421932710398e-16, 4.4306168670924796e-15, -1.4445398392338567e-14, -2.7051561985710714e-14,
+        2.8570315332080395e-13, -5.826330610329896e-13, -2.818952794340294e-13, 3.4419648777407773e-12,
+        -1.2267640700206298e-11, 4.5407475987542225e-11, -9.458929120800068e-11, -1.2808155871746965e-10,
+        1.5111594376958129e-09, -4.714656425145255e-09, 5.515485446786884e-09, 1.500372061525672e-08,
+        -9.364885779908959e-08, 2.3907354699409834e-07, -2.747928277722513e-07, -4.157928196009485e-07,
+        3.014820626954776e-06, -8.879613670278863e-06, 1.8672099093822832e-05, -3.2549185878436323e-05,
+        5.5674947599273174e-05, -0.00011786479050119174, 0.000320955044382599, -0.0008689918051716853,
+        0.0012598472670798581, 1.0094932532454242, 2.839783797411554,
+    )),
+}
 # fmt: on
 
 
@@ -49,10 +71,8 @@ def erfc(x: Formula) -> Formula:
 
 @computed_in(DType.F32)
 def erf_inv(x: Formula) -> Formula:
-    a = abs(x)
+    """`x` plus a correction, which is small enough for its rounding to vanish unless `|x|` is near 1."""
+    a, (centre, tail) = abs(x), _INVERSE_TAIL[x.dtype]
     w = -log((1 - a) * (1 + a))
-    y = a * where(w < 5, polynomial(w - 2.5, _INVERSE_CENTRE), polynomial(sqrt(w) - 4, _INVERSE_TAIL))
-    if x.dtype is DType.F64:  # One step of Halley's method triples the digits.
-        newton = where(a < 0.5, erf(y) - a, (1 - a) - erfc(y)) * exp(y * y) * (pi**0.5 / 2)
-        y = y - newton / (1 + y * newton)
-    return copysign(where(a.eq(1), inf, y), x)
+    excess = where(w < 5, polynomial(w, _INVERSE_CENTRE[x.dtype]), polynomial(sqrt(w) - centre, tail))
+    return copysign(where(a.eq(1), inf, a * excess + a), x)

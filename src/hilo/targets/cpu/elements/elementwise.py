@@ -41,7 +41,9 @@ def _apply(op: Op, operands: Sequence[Vector], dtype: DType) -> Vector:
         case ops.Compare():
             return _RELATIONS[op.direction](*(map(_rank, operands) if op.total_order else operands))
     if dtype.is_float and kind in _ARITHMETIC:
-        return conversions.round_to(x.binary(_ARITHMETIC[kind], operands[1]), dtype, short_nans=True)
+        # Those who choose f64 want its digits: there, a product is rounded before it is added, as in eager and NumPy.
+        opcode = _ARITHMETIC[kind] if dtype is DType.F64 else f"{_ARITHMETIC[kind]} contract"
+        return conversions.round_to(x.binary(opcode, operands[1]), dtype, short_nans=True)
     if dtype.is_float and kind in _INEXACT:
         return conversions.round_to(_INEXACT[kind](*operands), dtype)
     rules = _ON_FLOATS if dtype.is_float else _ON_PREDS if dtype is DType.PRED else _ON_INTEGERS
@@ -138,9 +140,9 @@ _ON_FLOATS: _Rules = {
     ops.Remainder: _single_only(maths.fmod, "fmod"),
 }
 _ARITHMETIC: dict[type[Op], str] = {
-    ops.Add: "fadd contract",
-    ops.Subtract: "fsub contract",
-    ops.Multiply: "fmul contract",
+    ops.Add: "fadd",
+    ops.Subtract: "fsub",
+    ops.Multiply: "fmul",
     ops.Divide: "fdiv",
 }
 _INEXACT: _Rules = {
