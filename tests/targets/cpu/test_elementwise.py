@@ -77,8 +77,6 @@ def assert_agrees(op, arrays, actual, context):
     same = actual.view(f"u{dtype.size}") == expected.view(f"u{dtype.size}")
     if dtype.is_float:
         same |= np.isnan(actual) & np.isnan(expected)
-        if isinstance(op, (ops.Maximum, ops.Minimum, ops.Clamp)):
-            same |= actual == expected  # Either zero may come out of a tie.
         if isinstance(op, ops.Logistic):
             same |= (actual == 0) & np.isinf(np.exp(-arrays[0].astype(dtype.accumulator.numpy)))  # As in eager.
         if isinstance(op, APPROXIMATE) and not isinstance(op, ops.Sqrt):
@@ -176,7 +174,7 @@ def test_relu_is_one_instruction(machine):
     assert "vcmp" not in text
 
 
-def test_relu_keeps_nan_and_negative_zero():
+def test_a_maximum_with_zero_keeps_nan_and_is_never_negative():
     x = np.array([np.nan, -0.0, -1, 2], ml_dtypes.bfloat16)
     actual = run_op(host(), 4, ops.Maximum(), x, Literal.of(0, DType.BF16))
-    assert actual.tobytes() == np.array([np.nan, -0.0, 0, 2], x.dtype).tobytes()
+    assert actual.tobytes() == np.array([np.nan, 0, 0, 2], x.dtype).tobytes()

@@ -107,8 +107,17 @@ class Array(Operators):
     floor, ceil, round = _unary(ops.Floor()), _unary(ops.Ceil()), _unary(ops.RoundNearestEven())
     real, imag = _unary(ops.Real()), _unary(ops.Imag())
 
+    def at_least(self, low: Operand) -> Array:
+        """Unlike `maximum`, this keeps a zero's own sign, as eager's clamps do."""
+        return where((self < low) | self.like(low).is_nan(), low, self) if self.dtype.is_float else self.maximum(low)
+
+    def at_most(self, high: Operand) -> Array:
+        return (
+            where((self > high) | self.like(high).is_nan(), high, self) if self.dtype.is_float else self.minimum(high)
+        )
+
     def clamp(self, low: Operand, high: Operand) -> Array:
-        return self.maximum(low).minimum(high)
+        return self.at_least(low).at_most(high)
 
     def is_nan(self) -> Array:
         return self.ne(self)

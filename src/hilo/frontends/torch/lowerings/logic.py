@@ -40,8 +40,10 @@ for packet, spelled, method in (
     overloads = packet.Tensor, packet.Tensor_Scalar, packet.Scalar_Tensor, spelled.Tensor, spelled.Scalar
     pointwise(*overloads)(partial(_binary, by=method))
 
-pointwise(aten.maximum, aten.clamp_min, aten.clamp_min.Tensor)(partial(_binary, by=Array.maximum))
-pointwise(aten.minimum, aten.clamp_max, aten.clamp_max.Tensor)(partial(_binary, by=Array.minimum))
+pointwise(aten.maximum, aten.clamp_min.Tensor)(partial(_binary, by=Array.maximum))
+pointwise(aten.minimum, aten.clamp_max.Tensor)(partial(_binary, by=Array.minimum))
+pointwise(aten.clamp_min)(partial(_binary, by=Array.at_least))
+pointwise(aten.clamp_max)(partial(_binary, by=Array.at_most))
 
 
 @pointwise(aten.bitwise_not)
@@ -66,8 +68,8 @@ def fmin(x: Array, y: Array) -> Array:
 
 @pointwise(aten.clamp, aten.clamp.Tensor)
 def clamp(x: Array, low: Array | None, high: Array | None) -> Array:
-    x = x.maximum(low) if low else x
-    return x.minimum(high) if high else x
+    x = x.at_least(low) if low else x
+    return x.at_most(high) if high else x
 
 
 @lowering(aten.where.self, aten.where.ScalarSelf, aten.where.ScalarOther, aten.where.Scalar)

@@ -60,17 +60,24 @@ def _rank(x: Vector) -> Vector:
     return bits ^ (bits >> x.type.bits - 1).unsigned() >> 1
 
 
-def _extreme(bound: Callable[[Vector, Vector], Vector], intrinsic: str, x: Vector, y: Vector) -> Vector:
+def _extreme(x: Vector, y: Vector, *, greater: bool) -> Vector:
+    """IEEE's maximum or minimum: NaN if either is, and -0 ranks below +0."""
     if x.known is not None:
         x, y = y, x
-    if not x.type.is_float or (y.known is not None and not math.isnan(y.known)):
-        return bound(x, y)
+    if x.type.is_float and not x.machine.is_x86:
+        return x.intrinsic("maximum" if greater else "minimum", y)
+    result = x.at_least(y) if greater else x.at_most(y)
+    if not x.type.is_float or (y.known and not math.isnan(y.known)):
+        return result
+    # A tie gave `x`. But a maximum is negative only if `y` is, and a minimum is whenever `y` is.
+    sign = -1 << x.type.bits - 1
+    result = (result.bits() & (y.bits() | ~sign) if greater else result.bits() | y.bits() & sign).from_bits()
     # A reduction passes its running value first: testing the other keeps the test off the chain of dependences.
-    return bound(x, y).unless(y.is_nan(), y) if x.machine.is_x86 else x.intrinsic(intrinsic, y)
+    return result.unless(y.is_nan(), y)
 
 
-_maximum = partial(_extreme, Vector.at_least, "maximum")
-_minimum = partial(_extreme, Vector.at_most, "minimum")
+_maximum = partial(_extreme, greater=True)
+_minimum = partial(_extreme, greater=False)
 
 
 def _intrinsic(name: str) -> Callable[..., Vector]:
