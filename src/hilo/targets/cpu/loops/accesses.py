@@ -1,5 +1,6 @@
 """Loads and stores, by how their offsets move from lane to lane."""
 
+from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, variables_of
 from hilo.hlo.indexing import stride_along
 from hilo.kernel.terms import TRUE, Term
@@ -36,11 +37,22 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
         pointer = address(frame, scope, term)
         return code.load(kind, code.select(mask, pointer, code.unit.data(bytes(8))) if mask else pointer)
     if stride == 1:
-        return code.load(kind, address(frame, scope, term), mask)
+        return code.load(kind, _unless_unused(frame, scope, term, address(frame, scope, term)), mask)
     if stride in SHORT_STRIDES:
         pointer, places, wide_mask = _spread(frame, scope, term, stride, mask)
         return code.shuffle(code.load(kind.times(kind.lanes * _span(stride)), pointer, wide_mask), places)
     return code.load(kind, _pointers(frame, scope, term), mask)
+
+
+def _unless_unused(frame: Frame, scope: Scope, load: Term, pointer: Value) -> Value:
+    """The array's start if the guard rules out all lanes alike: a masked load from an unmapped page is very slow."""
+    conditions = [load.args[0]]
+    for condition in conditions:
+        if scope.width_of(condition.variables) > 1:
+            conditions += condition.args if isinstance(condition.op, ops.And) else ()
+        elif condition is not TRUE and condition in scope.values:
+            pointer = frame.code.select(scope.values[condition], pointer, frame.pointers[load.op.memory])
+    return pointer
 
 
 def emit_store(frame: Frame, scope: Scope, term: Term, past_caches: bool = False) -> None:
