@@ -26,6 +26,15 @@ ENTRY main {{
 """
 WHOLE = normal("f32", 6, 5)
 TRANSPOSED = "t = transpose(x), dimensions={1,0}\n"
+
+
+def sent_to_the_lesser(x):
+    result, source, first_is_less = np.zeros_like(x), WHOLE[: len(x[1:])], x[:-1] < x[1:]
+    result[:-1] += source * first_is_less
+    result[1:] += source * ~first_is_less
+    return result
+
+
 CASES = {
     "ROOT r = negate(x)": np.negative,
     "ROOT r = get-dimension-size(x), dimensions={0}": len,
@@ -44,6 +53,12 @@ CASES = {
     "five = s32[] constant(5)\n ROOT r = f32[5,<=6] dynamic-reshape(x, five, n)": lambda x: x.reshape(5, len(x)),
     "ROOT r = sort(x), dimensions={0}, to_apply=less": lambda x: np.sort(x, 0),
     TRANSPOSED + "k = topk(t), k=2\n ROOT r = get-tuple-element(k), index=0": lambda x: -np.sort(-x.T)[:, :2],
+    "ROOT r = fft(x), fft_type=RFFT, fft_length={5}": np.fft.rfft,
+    TRANSPOSED + "ROOT r = fft(t), fft_type=RFFT, fft_length={6}": lambda x: (
+        np.fft.rfft(x.T, 6) if len(x) else np.zeros((5, 4))
+    ),
+    "s = slice(whole), slice={[0:5], [0:5]}\n "
+    "ROOT r = select-and-scatter(x, s, zero), window={size=2x1}, select=less, scatter=add_f32": sent_to_the_lesser,
     "ROOT r = while(x), condition=is_long, body=shorten": lambda x: x[:2],
     "ROOT r = while(whole), condition=is_long, body=shorten": lambda x: WHOLE[:2],
     "ROOT r = conditional(n, x, x), branch_computations={ones, same}": lambda x: x if len(x) else np.ones((6, 5)),
@@ -79,6 +94,34 @@ def test_a_bounded_parameter_takes_any_size_up_to_its_bound(target):
         run(text, target, normal("f32", 5, 2))
 
 
+@on_each_target
+@pytest.mark.parametrize("lower", [False, True])
+def test_matrices_may_have_a_bounded_order(lower, target):
+    flag = f"lower={str(lower).lower()}"
+    text = f"""
+        whole = f32[5,5] parameter(0)  b = f32[5,2] parameter(1)  n = s32[] parameter(2)
+        rows = set-dimension-size(whole, n), dimensions={{0}}
+        a = set-dimension-size(rows, n), dimensions={{1}}
+        factor = cholesky(a), {flag}
+        x = triangular-solve(factor, b), left_side=true, {flag}
+        ROOT r = tuple(factor, x)
+    """
+    a, b = np.full((5, 5), np.nan, np.float32), normal("f32", 5, 2)
+    a[:3, :3], b[3:] = WHOLE[:3] @ WHOLE[:3].T, np.nan
+    factor = np.linalg.cholesky(a[:3, :3], upper=not lower)
+    assert_close(run(text, target, a, b, 3), (factor, np.linalg.solve(factor, b[:3])), 1e-5)
+
+
+@on_each_target
+def test_batch_norm_counts_only_the_rows_that_are_there(target):
+    text = """
+        x = f32[<=6,5] parameter(0)  scale = f32[5] parameter(1)
+        ROOT r = batch-norm-training(x, scale, scale), epsilon=0, feature_index=1
+    """
+    x, scale = WHOLE[:4], WHOLE[5]
+    assert_close(run(text, target, x, scale), ((x - x.mean(0)) / x.std(0) * scale + scale, x.mean(0), x.var(0)), 1e-5)
+
+
 def test_an_op_without_a_rule_is_named():
-    with pytest.raises(hilo.HiloError, match="fft on arrays with bounded sizes"):
-        run("x = c64[<=4] parameter(0)\n ROOT f = fft(x), fft_type=FFT, fft_length={4}", "reference")
+    with pytest.raises(hilo.HiloError, match="all-reduce on arrays with bounded sizes"):
+        run("x = f32[<=4] parameter(0)\n ROOT r = all-reduce(x), replica_groups={}, to_apply=add_f32", "reference")

@@ -1,10 +1,12 @@
 """Batch normalisation, as reductions and elementwise ops in at least f32."""
 
+import math
+
 from hilo.hlo import ops
-from hilo.hlo.dims import product
 from hilo.hlo.formula import Formula, rsqrt
 from hilo.hlo.op import other_dimensions
 from hilo.passes.expand.driver import expands
+from hilo.passes.expand.graphs import emit
 
 
 class _Features:
@@ -13,7 +15,8 @@ class _Features:
     def __init__(self, op: ops.BatchNorm, x: Formula) -> None:
         self.dims, self.index, self.dtype = x.dims, op.feature_index, x.dtype.accumulator
         self.others = other_dimensions(len(x.dims), [op.feature_index])
-        self.count = x.wrap(x.b.size(product(x.dims[d] for d in self.others), self.dtype))
+        sizes = (emit(ops.GetDimensionSize(d), x)[0].to(self.dtype) for d in self.others)  # They may be bounded.
+        self.count = math.prod(sizes, start=x.wrap(x.b.constant(1, self.dtype)))
 
     def widen(self, *values: Formula) -> list[Formula]:
         return [x.to(self.dtype) for x in values]

@@ -7,7 +7,7 @@ from hilo.hlo.builder import Builder
 from hilo.hlo.formula import Formula
 from hilo.hlo.module import Computation, Instruction, Module
 from hilo.hlo.op import Op
-from hilo.passes.expand.combiners import straighten_combiners
+from hilo.passes.expand.combiners import fit_combiners
 from hilo.passes.rewrite import Rule, rewrite, transform
 
 Expansion: TypeAlias = Callable[..., Formula | Sequence[Formula] | None]
@@ -42,7 +42,7 @@ class Expand:
 def _expand(computation: Computation) -> Computation:
     if any(type(node.op) in RULES for node in computation.instructions):
         computation = rewrite(computation, _apply_rule)
-    return straighten_combiners(computation)
+    return fit_combiners(computation)
 
 
 def _apply_rule(b: Builder, node: Instruction) -> Instruction | None:

@@ -40,6 +40,8 @@ def counted_loop(
     count: Dim, state: Formulas, body: Callable[..., Formulas], step: Callable[[Formula], Formula] = lambda i: i + 1
 ) -> list[Formula]:
     """`state` after `body(i, *state)` for each `i` from 0, advanced by `step`, that is below `count`."""
+    if count == 0:
+        return list(state)
     b = state[0].b
     start = b.pack([b.constant(0, DType.S64), *(x.node for x in state)])
 
@@ -116,6 +118,5 @@ def _apply_in_loop(scalar: Computation, arrays: Formulas) -> list[Formula]:
         values = inline(scalar, [slice_at(x, 0, i).reshape(()) for x in inputs])
         return [*inputs, *(update_at(x, 0, i, value.reshape([1])) for x, value in zip(outputs, values))]
 
-    if count != 0:
-        results = counted_loop(count, [*(x.reshape([count]) for x in arrays), *results], step)[len(arrays) :]
+    results = counted_loop(count, [*(x.reshape([count]) for x in arrays), *results], step)[len(arrays) :]
     return [x.reshape(dims) for x in results]

@@ -15,7 +15,10 @@ def map_(op: ops.Map, *arrays: Formula) -> Formula:
 
 
 @expands(ops.SelectAndScatter)
-def select_and_scatter(op: ops.SelectAndScatter, x: Formula, source: Formula, initial: Formula) -> Formula:
+def select_and_scatter(
+    op: ops.SelectAndScatter, x: Formula, source: Formula, initial: Formula, eligible: Formula | None = None
+) -> Formula:
+    """`eligible` says which elements of `x` may be picked."""
     count, result = product(x.dims), initial.broadcast(x.dims)
     if 0 in (*x.dims, *source.dims):
         return result
@@ -23,7 +26,7 @@ def select_and_scatter(op: ops.SelectAndScatter, x: Formula, source: Formula, in
     positions = x.wrap(x.b.full(x.dims, 0, index_type))
     for d, stride in enumerate(row_major_strides(x.dims)):
         positions = positions + iota_like(x, d, index_type) * x.wrap(x.b.size(stride, index_type))
-    picked = _picked_positions(op, x, positions)
+    picked = _picked_positions(op, x, where(eligible, positions, -1) if eligible else positions)
     if all(
         w.base_dilation == 1 and provably_nonnegative(w.stride - 1 - (w.size - 1) * w.window_dilation)
         for w in op.window

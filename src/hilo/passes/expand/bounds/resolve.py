@@ -13,6 +13,7 @@ from hilo.hlo.module import Computation, Instruction, Module
 from hilo.hlo.shape import Shape
 from hilo.passes.expand.bounds.padded import Padded
 from hilo.passes.expand.bounds.rules import RULES
+from hilo.passes.expand.driver import RULES as EXPANSIONS
 from hilo.passes.rewrite import flatten, laid_out_as, unflatten
 
 Leaves: TypeAlias = list[Padded]
@@ -86,6 +87,8 @@ def _instruction(b: Builder, node: Instruction, operands: list[Leaves]) -> Leave
     is_dynamic = any(x.sizes for x in leaves)
     if is_dynamic and isinstance(op, ops.Copy | ops.OptimizationBarrier):
         return leaves
+    if is_dynamic and isinstance(op, ops.BatchNorm):
+        return _replay(b, _expanded(b, node), operands)
     if is_dynamic or isinstance(op, ops.SetDimensionSize | ops.DynamicReshape):
         for op_types, rule in RULES:
             if isinstance(op, op_types):
@@ -98,6 +101,13 @@ def _instruction(b: Builder, node: Instruction, operands: list[Leaves]) -> Leave
     new = Instruction(op, arrays, _unbounded(node.shape), node.source, node.name)
     b.effects += [new] * op.has_effect
     return [Padded(Formula(b, x)) for x in flatten(b, new)]
+
+
+def _expanded(b: Builder, node: Instruction) -> Computation:
+    def body(inner: Builder, *operands: Instruction) -> Instruction:
+        return EXPANSIONS[type(node.op)](inner, node.with_operands(operands)) or node
+
+    return b.computation(node.op.name, [_unbounded(x.shape) for x in node.operands], body)
 
 
 def _dynamic(*values: Leaves) -> Dynamic:

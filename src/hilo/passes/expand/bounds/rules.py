@@ -14,6 +14,7 @@ from hilo.hlo.op import Op, other_dimensions
 from hilo.hlo.shape import Shape
 from hilo.passes.expand.bounds.padded import Padded, common_sizes
 from hilo.passes.expand.graphs import computation, emit, inline, iota_like, pad_along, slice_at, update_at
+from hilo.passes.expand.selection import select_and_scatter as scatter_to_picks
 
 RULES: list[tuple[Any, Callable[..., Sequence[Padded]]]] = []
 """Each is called as `rule(op, result_shape, *operands)`, and gives the leaves of the result."""
@@ -216,3 +217,41 @@ def scatter(op: ops.Scatter, shape: Shape, *operands: Padded) -> Sequence[Padded
     shared = update.sizes_at(zip(other_dimensions(len(update.array.dims), op.update_window_dims), listing))
     indices = Padded(indices.array.to(DType.S64), shared | dict(indices.sizes))
     return _apply(op, [*operands[:count], indices.filled(-1), *operands[count + 1 :]], common_sizes(operands[:count]))
+
+
+@rule(ops.SelectAndScatter)
+def select_and_scatter(op: ops.SelectAndScatter, shape: Shape, *operands: Padded) -> Sequence[Padded]:
+    """A window that does not count sends the initial value; the padding of a window that does is never picked."""
+    x, source, initial = operands
+    every = range(shape.rank)
+    source = Padded(source.array, _window_counts(x, op.window, every, every) | dict(source.sizes))
+    return [Padded(scatter_to_picks(op, x.array, source.filled(initial.array), initial.array, x.is_inside()), x.sizes)]
+
+
+@rule(ops.Fft)
+def fft(op: ops.Fft, shape: Shape, x: Padded) -> Sequence[Padded]:
+    """The transform keeps its stated length: the points that are missing count as zeros."""
+    batch = range(shape.rank - len(op.fft_length))
+    return _apply(op, [x.filled(0, range(len(batch), shape.rank))], x.sizes_at(zip(batch, batch)))
+
+
+def _within_identity(a: Padded, order: Formula | None = None) -> Padded:
+    """Square matrices whose padding is that of an identity matrix, which leaves factors and solutions as they are."""
+    rows, columns = last = range(len(a.array.dims))[-2:]
+    if order := a.sizes.get(rows) or a.sizes.get(columns) or order:
+        a = a.resized({rows: order, columns: order})
+    return Padded(a.filled(iota_like(a.array, rows).eq(iota_like(a.array, columns)).to(a.array.dtype), last), a.sizes)
+
+
+@rule(ops.Cholesky)
+def cholesky(op: ops.Cholesky, shape: Shape, a: Padded) -> Sequence[Padded]:
+    a = _within_identity(a)
+    return _apply(op, [a], dict(a.sizes))
+
+
+@rule(ops.TriangularSolve)
+def triangular_solve(op: ops.TriangularSolve, shape: Shape, a: Padded, b: Padded) -> Sequence[Padded]:
+    batch, solved = range(shape.rank - 2), shape.rank - 1 - op.left_side
+    a = _within_identity(a, b.sizes.get(solved))
+    b = Padded(b.array, a.sizes_at([*zip(batch, batch), (solved, solved)]) | dict(b.sizes))
+    return _apply(op, [a, b.filled(0, [solved])], dict(b.sizes))

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-from hilo.errors import UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.dtypes import DType, Kind
 from hilo.hlo.module import Computation
 from hilo.kernel import terms
 from hilo.kernel.elements import inline
 from hilo.kernel.rewriting import swap
-from hilo.kernel.terms import Fold, Slot, Term, apply, walk
+from hilo.kernel.terms import Slot, Term, apply, walk
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import Type, Value
 from hilo.targets.cpu.code.scope import Scope
@@ -26,8 +25,6 @@ class Order:
         slots = [terms.make(Slot(k), (), x.shape.dtype) for k, x in enumerate(comparator.parameters)]
         self._firsts, seconds = slots[::2], slots[1::2]
         self._test = _with_integer_ranks(inline(comparator, slots)[0])
-        if any(isinstance(term.op, Fold) for term in walk([self._test])):
-            raise UnsupportedError("The CPU cannot sort by a comparator that has a loop.", at=comparator.root.source)
         self._keys = list(dict.fromkeys(swap(_one_sided_parts(self._test), dict(zip(seconds, self._firsts)))))
         self._other_keys = swap(self._keys, dict(zip(self._firsts, seconds)))
         self.key_types = [Type(elementwise.memory_element(key.dtype.accumulator)) for key in self._keys]
