@@ -3,7 +3,6 @@
 import pytest
 
 import hilo
-from hilo.errors import ParseError
 from hilo.frontends.custom_calls import provide_targets
 from hilo.frontends.mlir.importer import parse_mlir
 from hilo.reference.collectives import Grid
@@ -17,10 +16,8 @@ CASES = stablehlo.parallel_cases()
 
 @pytest.mark.parametrize("target", ["reference", "cpu"])
 @pytest.mark.parametrize("case", stablehlo.parameters_for(CASES, lambda case: case[0].name, len(CASES), seed=0))
-def test_interpret(case, target, request):
+def test_interpret(case, target):
     case, grid = case
-    if "collective_reduce" in case.text or "has_dynamic_root" in case.text:
-        request.applymarker(pytest.mark.xfail(raises=ParseError, reason="newer than the StableHLO in jaxlib"))
     [name] = {name for row in grid for name in row}
     executable = hilo.compile(parse_mlir(case.text, entry=name), target)
     count = len(executable.module.entry.parameters)

@@ -5,7 +5,6 @@ import pytest
 import hilo
 from hilo.frontends.custom_calls import provide_targets
 from hilo.frontends.custom_calls.checks import TARGETS as CHECKS
-from hilo.frontends.custom_calls.checks import CheckFailed
 from hilo.frontends.mlir.importer import parse_mlir
 from hilo.hlo.verifier import verify
 from tests.support import stablehlo
@@ -28,12 +27,6 @@ def load_checked(path):
     module = hilo.load(path)
     assert "check.expect" in str(module)
     return module
-
-
-def allow_known_miss(path, request, reason):
-    """This program magnifies the rounding of erf_inv, so two of the routes miss its tolerance of 3 ULP."""
-    if path.stem == "random_gamma_float64_3_chlo":
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=CheckFailed))
 
 
 def run_case(case, target, prepare):
@@ -68,8 +61,7 @@ def test_testdata_on_cpu_with_parameters(path):
 
 
 @over_testdata(30, seed=4)
-def test_testdata_as_text_from_xla(path, request):
-    allow_known_miss(path, request, "5 ULP away, through fused multiply-adds")
+def test_testdata_as_text_from_xla(path):
     module, arguments = stablehlo.with_constants_as_parameters(hilo.parse(hlo_printed_by_xla(path.read_text())))
     assert any(map(stablehlo.is_check, module.entry.effects))
     hilo.compile(module, "cpu")(*arguments)
@@ -84,8 +76,7 @@ def test_testdata_as_text_to_xla(path):
 
 
 @over_testdata(30, seed=6)
-def test_testdata_as_stablehlo_in_xla(path, request):
-    allow_known_miss(path, request, "4 ULP away, through the erf in hilo's erf_inv")
+def test_testdata_as_stablehlo_in_xla(path):
     assert_xla_passes_checks(load_checked(path))
 
 

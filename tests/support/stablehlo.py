@@ -13,7 +13,7 @@ from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.module import Module
 from hilo.passes.inline import Inline
-from hilo.passes.rewrite import replay
+from hilo.passes.rewrite import replay, rewrite
 
 HOW_TO_GET = (
     "needs StableHLO's test programs: git clone https://github.com/openxla/stablehlo, and set HILO_STABLEHLO_DIR to a "
@@ -25,6 +25,13 @@ _CHECK = re.compile(rf"check\.(\w+)_const\s+(%[\w#]+),\s*(dense<[^<>]*>\s*:\s*({
 _RUN_PARALLEL = re.compile(r'"interpreter\.run_parallel"\(([^)]*)\)\s*\{([^}]*)\}')
 _FUNCTION = re.compile(r"func\.func\s+@(\w+)\s*\(\)((?:(?!func\.func).)*)", re.DOTALL)
 _FOREIGN_TYPE = re.compile(r"[<x](?:u?i[24]|f[468]E\w+|tf32)>|!quant\.")
+_REDUCE_TO_ROOT = re.compile(
+    rf'(%\w+) = "stablehlo\.collective_reduce"(.*?replica_groups = dense<\[\[(\d+).*?-> ({_TENSOR}))', re.DOTALL
+)
+_DYNAMIC_ROOT = re.compile(
+    r'(%\w+(?::\d+)?) = "stablehlo\.collective_broadcast"\(([^)]*)\)\s*\{\s*replica_groups = dense<\[\[([^\]]*)\]\]>'
+    r"[^}]*has_dynamic_root\s*\} : \(([^)]*)\)\s*->\s*\(?[^\n]*"
+)
 _NEEDS_REPLICAS = re.compile(
     r"stablehlo\.(all_|collective_|reduce_scatter|replica_id|partition_id)|source_target_pairs"
 )
@@ -76,6 +83,7 @@ def parallel_cases():
             if (run := _RUN_PARALLEL.search(part)) and _NEEDS_REPLICAS.search(part):
                 call = "stablehlo.custom_call @run_parallel(\\1)"
                 text = _CHECK.sub(_as_custom_call, _RUN_PARALLEL.sub(call, part))
+                text = _DYNAMIC_ROOT.sub(_from_each_root, _REDUCE_TO_ROOT.sub(_as_all_reduce, text))
                 grid = [re.findall(r"@(\w+)", row) for row in re.findall(r"\[([^\[\]]+)\]", run[2])]
                 cases.append((Case(f"{path.stem}-{number}", text), grid))
     return cases
@@ -88,6 +96,36 @@ def _as_custom_call(check):
     config = "has_side_effect = true, api_version = 4 : i32, backend_config = {tolerance = 1.0e-4 : f64}"
     call = f"stablehlo.custom_call @check.{kind}({actual}, {expected}) {{{config}}} : ({type}, {type}) -> ()"
     return f"{expected} = stablehlo.constant {constant}\n{call}"
+
+
+def _as_all_reduce(reduction):
+    """jaxlib has no `collective_reduce`. It is an all-reduce, then zeros for all but the group's first member."""
+    result, rest, root, type = reduction.groups()
+    return f"""%everywhere = "stablehlo.all_reduce"{rest}
+        %own = stablehlo.replica_id : tensor<ui32>
+        %root = stablehlo.constant dense<{root}> : tensor<ui32>
+        %is_root = stablehlo.compare EQ, %own, %root : (tensor<ui32>, tensor<ui32>) -> tensor<i1>
+        %zeros = stablehlo.constant dense<0> : {type}
+        {result} = stablehlo.select %is_root, %everywhere, %zeros : tensor<i1>, {type}"""
+
+
+def _from_each_root(broadcast):
+    """Nor has it `has_dynamic_root`. Each member broadcasts in turn, and a `case` keeps what the root sent."""
+    (*operands, roots), group, (*types, roots_type) = (re.split(r",\s*", part) for part in broadcast.groups()[1:])
+    lines = []
+    for k, (operand, type) in enumerate(zip(operands, types)):
+        for i in range(len(group)):
+            groups = f"dense<[[{', '.join(group[i:] + group[:i])}]]> : tensor<1x{len(group)}xi64>"
+            call = f'"stablehlo.collective_broadcast"({operand}) {{replica_groups = {groups}}}'
+            lines.append(f"%sent{k}_{i} = {call} : ({type}) -> {type}")
+        branches = ", ".join(f"{{ stablehlo.return %sent{k}_{i} : {type} }}" for i in range(len(group)))
+        lines += [
+            f"%listed{k} = stablehlo.slice {roots} [{k}:{k + 1}] : ({roots_type}) -> tensor<1xi32>",
+            f"%root{k} = stablehlo.reshape %listed{k} : (tensor<1xi32>) -> tensor<i32>",
+            f'%kept{k} = "stablehlo.case"(%root{k}) ({branches}) : (tensor<i32>) -> {type}',
+        ]
+    kept = ", ".join(f"%kept{k}" for k in range(len(types)))
+    return "\n".join([*lines, f"{broadcast[1]} = stablehlo.optimization_barrier {kept} : {', '.join(types)}"])
 
 
 def _with_programs_in_turn(text, programs):
@@ -138,7 +176,12 @@ def with_constants_as_parameters(module):
 
 def with_checks_as_results(module):
     """A module that gives the two operands of each check in place of making it, and the checks."""
-    entry = Inline()(module).entry
+
+    def expose_checks(b, node):
+        is_call = isinstance(node.op, ops.Call) and node.op.has_effect
+        return replay(b, node.op.to_apply, node.operands, expose_checks) if is_call else None
+
+    entry = rewrite(module.entry, expose_checks)
     checks, b = list(filter(is_check, entry.effects)), Builder()
     b.parameters = list(entry.parameters)
     root = b.pack(x for check in checks for x in check.operands)

@@ -13,7 +13,7 @@ from hilo.reference.values import flatten
 from tests.support.op_examples import NOT_IN_XLA, example
 from tests.support.passes import assert_same_values, sample_arguments
 from tests.support.random_modules import random_module
-from tests.support.xla import run_in_xla
+from tests.support.xla import hlo_printed_by_xla, run_in_xla, xla_reads
 
 EXPORTED = {name: op for name, op in OPS.items() if name not in NOT_IN_XLA}
 NEED_A_HOST = [
@@ -95,3 +95,22 @@ def test_a_model_exported_from_pytorch_runs_in_xla():
     actual = run_in_xla(hilo.export(model, (tokens, mask)), tokens.numpy(), mask.numpy())
     with torch.no_grad():
         np.testing.assert_allclose(actual[0], model(tokens, mask).last_hidden_state, atol=1e-5)
+
+
+def test_a_composite_keeps_its_name_on_every_route():
+    text = r"""
+        func.func @main(%x: tensor<2xf32>) -> tensor<2xf32> {
+          %y = stablehlo.composite "my.flip" %x {composite_attributes = {n = 1 : i32, s = "a}\22b"}, decomposition = @f,
+                                                 version = 2 : i32} : (tensor<2xf32>) -> tensor<2xf32>
+          return %y : tensor<2xf32>
+        }
+        func.func private @f(%x: tensor<2xf32>) -> tensor<2xf32> {
+          %y = stablehlo.negate %x : tensor<2xf32>
+          return %y : tensor<2xf32>
+        }
+    """
+    module = hilo.parse(text)
+    for form in (str(module), xla_reads(str(module)).to_string(), hlo_printed_by_xla(text), hilo.to_stablehlo(module)):
+        again = hilo.parse(form)
+        assert again.entry.root.op.composite == ("my.flip", r'{n = 1 : i32, s = "a}\22b"}', 2)
+        assert hilo.compile(again)(np.float32([1, -2])).tolist() == [-1, 2]

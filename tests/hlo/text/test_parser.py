@@ -7,6 +7,7 @@ import pytest
 
 import hilo
 from hilo.errors import HiloError, Location
+from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
 from hilo.hlo.module import Alias
 from hilo.hlo.shape import Layout
@@ -178,3 +179,14 @@ def test_malformed_text_gets_its_line_column_and_cause(marked, cause):
 def test_sizes_that_would_explode_are_refused():
     with pytest.raises(HiloError, match="Multiplied out"):
         parse_module(f"x = f32[{'*'.join(f'(a{i}+b{i})' for i in range(60))}] parameter(0)")
+
+
+def test_the_call_that_optimised_dumps_make_for_top_k_is_read_as_the_op():
+    module = parse_module("""
+        greater { a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = compare(a, b), direction=GT }
+        ENTRY main {
+          x = f32[4,9] parameter(0)
+          ROOT r = (f32[4,2], s32[4,2]) custom-call(x), custom_call_target="TopK", called_computations={greater}
+        }
+    """)
+    assert module.entry.root.op == ops.TopK(2)

@@ -8,10 +8,11 @@ import numpy as np
 from jaxlib.mlir import ir
 
 from hilo.errors import HiloError, InternalError, UnsupportedError
-from hilo.frontends.mlir.attributes import I32, I64
+from hilo.frontends.mlir.attributes import I32, I64, TEXT
 from hilo.frontends.mlir.context import location_of, new_context, parse_error, run_passes
 from hilo.frontends.mlir.custom_calls import custom_call_attributes
 from hilo.frontends.mlir.legalise import legalise
+from hilo.frontends.mlir.read_chlo import FUNCTIONS
 from hilo.frontends.mlir.table import ROWS
 from hilo.frontends.mlir.types import dense_attribute, type_of
 from hilo.hlo import ops
@@ -21,6 +22,8 @@ from hilo.hlo.op import Op
 from hilo.hlo.shape import TOKEN, Shape
 from hilo.hlo.text.printer import unique_names
 from hilo.reference.values import flatten, unflatten
+
+_CHLO_FUNCTIONS = frozenset(f"chlo.{name}" for name in FUNCTIONS)
 
 
 def export_module(module: Module) -> str:
@@ -66,6 +69,15 @@ def _create(
 def _constant(array: Any) -> ir.Value:
     value = dense_attribute(np.asarray(array))
     return _create("stablehlo.constant", [value.type], (), {"value": value}).results[0]
+
+
+def _as_composite(composite: ops.Composite, decomposition: ir.Attribute) -> tuple[str, dict[str, Any]]:
+    return "stablehlo.composite", {
+        "name": TEXT.write(composite.name),
+        "composite_attributes": ir.Attribute.parse(composite.attributes),
+        "version": I32.write(composite.version),
+        "decomposition": decomposition,
+    }
 
 
 def _joined(value: Any, shape: Shape) -> ir.Value:
@@ -156,10 +168,13 @@ class _Writer:
 
     @_write.register
     def _(self, op: ops.Call | ops.Fusion, node: Instruction, operands: list[Any]) -> Any:
-        callee = ir.FlatSymbolRefAttr.get(self._name_of(op.computations[0]))
-        return unflatten(
-            node.shape, iter(_create("func.call", _types(node.shape), operands, {"callee": callee}).results)
-        )
+        composite = op.attributes.get("composite")
+        if composite and composite.name in _CHLO_FUNCTIONS:  # Readers expect the rounding of CHLO's own expansion.
+            name, attributes, self.uses_chlo = composite.name, {}, True
+        else:
+            callee = ir.FlatSymbolRefAttr.get(self._name_of(op.computations[0]))
+            name, attributes = _as_composite(composite, callee) if composite else ("func.call", {"callee": callee})
+        return unflatten(node.shape, iter(_create(name, _types(node.shape), operands, attributes).results))
 
     def _name_of(self, computation: Computation) -> str:
         self.function(computation)

@@ -1,16 +1,16 @@
 """Reads the ops of CHLO that HLO has no opcode for: special functions, and ops that broadcast their operands."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from hilo.frontends.mlir.attributes import integers
 from hilo.frontends.mlir.scope import Reader, Scope, Site
-from hilo.hlo import special
+from hilo.hlo import ops, special
 from hilo.hlo.module import Instruction
 
-_FUNCTIONS = (
+FUNCTIONS = (
     *("atan", "bessel_i1e", "conj", "digamma", "erf_inv", "erfc", "is_inf", "lgamma", "next_after", "polygamma"),
     *("cosh", "sinh", "square", "zeta"),
 )
@@ -21,8 +21,14 @@ _BROADCASTING = (
 )
 
 
-def _function(build: Callable[..., Instruction]) -> Reader:
-    return lambda scope, site: [build(scope.b, *site.operands)]
+def _function(name: str) -> Reader:
+    """The function becomes a composite, so that it can be written back as itself."""
+
+    def read(scope: Scope, site: Site) -> Sequence[Instruction]:
+        body = scope.b.computation(name, [x.shape for x in site.operands], getattr(special, name))
+        return scope.emit(ops.Call(body, ops.Composite(f"chlo.{name}")), site)
+
+    return read
 
 
 def _broadcasting(name: str) -> Reader:
@@ -45,9 +51,9 @@ def _constant_like(scope: Scope, site: Site) -> Sequence[Instruction]:
 
 
 READERS: dict[str, Reader] = {
-    **{name: _function(getattr(special, name)) for name in _FUNCTIONS},
+    **{name: _function(name) for name in FUNCTIONS},
     **{f"broadcast_{name}": _broadcasting(name) for name in _BROADCASTING},
-    "is_pos_inf": _function(lambda b, x: b.eq(x, np.inf)),
-    "is_neg_inf": _function(lambda b, x: b.eq(x, -np.inf)),
+    "is_pos_inf": lambda scope, site: [scope.b.eq(site.operands[0], np.inf)],
+    "is_neg_inf": lambda scope, site: [scope.b.eq(site.operands[0], -np.inf)],
     "constant_like": _constant_like,
 }

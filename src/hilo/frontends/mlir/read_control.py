@@ -1,9 +1,12 @@
 """Reads calls and control flow. MLIR's regions see the values around them; HLO's computations must be handed them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from jaxlib.mlir import ir
 
+from hilo.frontends.mlir.attributes import TEXT
+from hilo.frontends.mlir.read_chlo import FUNCTIONS
 from hilo.frontends.mlir.scope import Reader, Scope, Site, is_constant
 from hilo.frontends.mlir.table import ROWS_BY_STEM, stem_of
 from hilo.hlo import ops
@@ -57,11 +60,12 @@ def _call(scope: Scope, site: Site) -> Sequence[Instruction]:
 
 def _composite(scope: Scope, site: Site) -> Sequence[Instruction]:
     """Portable artifacts wrap CHLO's ops in composites. hilo's own form of those is better than the decomposition."""
-    name = site.attributes["name"].value
-    if name.startswith("chlo.") and stem_of(name) in ROWS_BY_STEM:
-        attributes = site.attributes.get("composite_attributes", {})
-        return scope.read(name, Site(site.operation, attributes, site.operands, site.results))
-    return scope.emit(ops.Call(scope.function(site.attributes["decomposition"].value)), site)
+    name, attributes = TEXT.read(site.attributes["name"]), site.attributes.get("composite_attributes", {})
+    if name.startswith("chlo.") and stem_of(name) in (*ROWS_BY_STEM, *FUNCTIONS):
+        return scope.read(name, replace(site, attributes=attributes))
+    version = site.attributes["version"].value if "version" in site.attributes else 0
+    decomposition = scope.function(site.attributes["decomposition"].value)
+    return scope.emit(ops.Call(decomposition, ops.Composite(name, str(attributes), version)), site)
 
 
 def _inlined(scope: Scope, site: Site) -> Sequence[Instruction]:

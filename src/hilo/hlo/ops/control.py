@@ -1,5 +1,7 @@
 """Tuples, calls and control flow."""
 
+from typing import NamedTuple
+
 from hilo.hlo.dtypes import DType
 from hilo.hlo.limits import check_tuple
 from hilo.hlo.module import Computation
@@ -21,8 +23,17 @@ class GetTupleElement(Op, name="get-tuple-element"):
         return x.elements[self.index]
 
 
+class Composite(NamedTuple):
+    """The named op that a call's computation spells out. `attributes` is a dictionary in MLIR's text."""
+
+    name: str
+    attributes: str = "{}"
+    version: int = 0
+
+
 class Call(Op, name="call"):
     to_apply: Computation
+    composite: Composite | None = None
 
     def infer(self, *operands: Shape) -> Shape:
         self.require_signature(self.to_apply, operands, None)

@@ -1,5 +1,6 @@
 """The attributes that each op has in text. They follow from its fields; the tables here hold XLA's exceptions."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from typing import Any, get_origin
@@ -15,12 +16,14 @@ from hilo.hlo.text.codecs import (
     WORD,
     Codec,
     Names,
+    braced,
     choice,
     codec_for,
     field_types,
     once_per_class,
     sequence_of,
 )
+from hilo.hlo.text.scanner import quote
 from hilo.hlo.text.shapes import ShapeScanner
 
 
@@ -42,6 +45,7 @@ class Attribute:
 
 
 _PATH = sequence_of(INTEGER)
+_VERSION = re.compile(r"-?[0-9]{1,10}")
 
 
 def _read_dimension(s: ShapeScanner) -> int:
@@ -71,6 +75,27 @@ def _write_alias(alias: ops.OutputAlias, names: Names) -> str:
 
 ALIASES = sequence_of(Codec(_read_alias, _write_alias))
 
+
+def _read_composite(s: ShapeScanner) -> ops.Composite | None:
+    """XLA keeps one among a call's `frontend_attributes`. The others there are advice."""
+
+    def entry(s: ShapeScanner) -> tuple[str, str]:
+        key = s.name()
+        s.expect("=")
+        return key, s.verbatim()
+
+    start, found = s.position, dict(s.listed("{}", entry))
+    if not _VERSION.fullmatch(version := found.get("composite.version", "0")):
+        raise s.error("A composite's version must be a whole number.", start)
+    name = found.get("composite.name")
+    return None if name is None else ops.Composite(name, found.get("composite.attributes", "{}"), int(version))
+
+
+def _write_composite(composite: ops.Composite, _: Names) -> str:
+    entries = (f"composite.{key}={quote(str(value))}" for key, value in sorted(composite._asdict().items()))
+    return f"{braced(entries)}, is_composite=true"
+
+
 _BY_TYPE: dict[Any, Codec] = {
     ops.Window: Codec(geometry.read_window, geometry.write_window),
     ops.ConvolutionDimensions: Codec(geometry.read_dim_labels, geometry.write_dim_labels),
@@ -84,6 +109,7 @@ _IRREGULAR = (
     Attribute(
         "type", ("total_order",), choice({"TOTALORDER": True, "FLOAT": False, "SIGNED": False, "UNSIGNED": False})
     ),
+    Attribute("frontend_attributes", ("composite",), Codec(_read_composite, _write_composite)),
     Attribute("kind", ("kind",), WORD),
     Attribute("api_version", ("api_version",), WORD),
     Attribute("operand_precision", ("operand_precision",), sequence_of(WORD)),

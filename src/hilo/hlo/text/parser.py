@@ -9,6 +9,7 @@ from hilo.hlo import ops
 from hilo.hlo.builder import Builder, infer_shape
 from hilo.hlo.limits import MAX_NESTING, check_length
 from hilo.hlo.module import Computation, Instruction, Module
+from hilo.hlo.op import Op
 from hilo.hlo.shape import Shape
 from hilo.hlo.text.aliases import aliases_as_leaves
 from hilo.hlo.text.attributes import attributes_of, values_if_absent
@@ -126,7 +127,7 @@ class _Assembler:
         if statement.op is ops.Constant and statement.shape:
             node = _constant(values["literal"], statement.shape, source)
         else:
-            op = statement.op(**values)
+            op = _standard_form(statement.op(**values))
             shape = statement.shape or infer_shape(op, [x.shape for x in operands])
             node = Instruction(op, tuple(operands), shape, source)
             verify_instruction(node)
@@ -137,6 +138,14 @@ class _Assembler:
         if type(value) is tuple:
             return tuple(map(self._resolved, value))
         return self.computations[value.name] if isinstance(value, Reference) else value
+
+
+def _standard_form(op: Op) -> Op:
+    """Once optimised, XLA spells `topk` as a call to its own runtime, with the comparator that it always uses."""
+    if isinstance(op, ops.CustomCall) and op.custom_call_target == "TopK" and len(op.called_computations) == 1:
+        values = next(op.shape.leaves(), op.shape)
+        return ops.TopK(values.dims[-1]) if values.dims else op
+    return op
 
 
 def _operands(statement: Statement) -> Iterator[Reference]:
