@@ -1,9 +1,12 @@
 """Times first results: `python -m benchmarks.startup`. Each figure comes from a new process.
 
 A saved MiniLM is timed from the start of its process. For BERT-base under `torch.compile`, the time is that inside
-hilo, from importing the backend to the first result, and leaves out Dynamo's.
+hilo, from importing the backend to the first result, and leaves out Dynamo's. Python's bytecode is cached, as it is
+once pip has installed hilo.
 """
 
+import compileall
+import importlib.util
 import os
 import resource
 import subprocess
@@ -69,6 +72,7 @@ def children_cpu():
 def main():
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(HILO_CACHE_DIR="off", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+        compileall.compile_dir(*importlib.util.find_spec("hilo").submodule_search_locations, quiet=1)
         in_new_process(save_minilm, saved := Path(folder) / "minilm.hilo")
         wall, cpu = time.perf_counter(), children_cpu()
         subprocess.run([sys.executable, "-c", RUN_SAVED, saved], check=True)

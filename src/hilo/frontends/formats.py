@@ -13,11 +13,13 @@ from hilo.hlo.limits import MAX_FILE_BYTES
 from hilo.hlo.module import Module
 from hilo.hlo.polymorphic import PolymorphicModule
 from hilo.hlo.text.parser import parse_module
+from hilo.passes.collector import collector_paused
 
 _BYTECODE = b"ML\xefR"
 _MLIR_TEXT = re.compile(r'(?:\s+|//.*)*+(?:[#!"]|module\s*(?:[{@]|attributes)|(?:builtin|func|sdy)\.[a-z]+\s+[@a-z{])')
 
 
+@collector_paused()
 def parse(text: str | bytes, file: str = "<text>") -> Module | PolymorphicModule:
     """A module from HLO text, from MLIR as text, bytecode or a portable artifact, or from a `jax.export` artifact.
 

@@ -5,11 +5,13 @@ from functools import partial
 
 from hilo import settings
 from hilo.frontends.custom_calls import provide_targets
+from hilo.passes.collector import collector_paused
 from hilo.runtime.bounded import BoundedExecutable
 from hilo.runtime.executable import Executable, executable_of
 from hilo.runtime.loading import load_native
 
 
+@collector_paused()
 def load_executable(path: str | os.PathLike[str], target: str | None = None) -> Executable | BoundedExecutable:
     """The executable that `Executable.save` or `hilo build` wrote. The file holds native code, so it must be trusted.
 

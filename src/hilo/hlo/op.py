@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
@@ -34,7 +35,9 @@ class Op:
         """The result's shape, given one argument for each operand's; raises `ShapeError`."""
 
     def __init_subclass__(cls, name: str | None = None) -> None:
-        dataclass(frozen=True, eq=False)(cls)
+        # Most ops only inherit their fields, and making each a dataclass again would slow every process's start.
+        if inspect.get_annotations(cls) or len(cls.__bases__) > 1 or not is_dataclass(cls):
+            dataclass(frozen=True, eq=False)(cls)
         if name:
             cls.name = name
             OPS[name] = cls

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 from hilo.hlo import ops
 from hilo.hlo.module import Module
 from hilo.hlo.text.printer import print_module
+from hilo.passes.collector import collector_paused
 from hilo.runtime import release
 from hilo.runtime.disk_cache import DiskCache, disk_cache
 from hilo.runtime.metrics import COUNTERS
@@ -17,6 +18,7 @@ from hilo.runtime.native import Native, digest, has_own_constants, setting_of
 from hilo.runtime.progress import Progress
 from hilo.runtime.weights import bytes_of, weights_of, without_weights
 from hilo.targets.cpu.code import jit
+from hilo.targets.cpu.launch.launcher import launcher
 from hilo.targets.cpu.target import CpuTarget
 
 if TYPE_CHECKING:
@@ -51,6 +53,7 @@ def native_code(module: Module, target: CpuTarget) -> Native:
     return native
 
 
+@collector_paused()
 def compile_module(
     module: Module, target: CpuTarget, passes: "Pipeline | None" = None, observe: Observer | None = None
 ) -> Compiled:
@@ -72,7 +75,7 @@ def compile_module(
         progress.stage = "generating machine code"
         image = steps.image(_object_code(str(steps.unit), target))
     constants = [bytes_of(literal.array) for literal in program.constants]
-    return Compiled(Native(image, constants, setting_of(module, target.machine)), steps)
+    return Compiled(Native(image, constants, setting_of(module, target.machine), launcher().code), steps)
 
 
 def usable_cache() -> DiskCache | None:

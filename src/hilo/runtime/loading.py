@@ -64,8 +64,10 @@ def load(module: Module, target_name: str, host: Host) -> Loaded:
 
 
 def load_native(native: "Native", host: Host) -> Loaded:
+    from hilo.targets.cpu.launch.launcher import launcher
     from hilo.targets.cpu.launch.loaded import LoadedProgram
 
+    launcher(native.launcher)
     program = LoadedProgram(native.image, native.constants, host, pool.empty)
     host.link(program.calls.values())
     return Loaded(program.run, program.trace, native.image.symbols, program.memory_needed, native)

@@ -26,12 +26,13 @@ SETTING = "native/setting"
 class Native(NamedTuple):
     """All that is needed to load a program. `constants` are contiguous, and only their bytes matter.
 
-    `setting` is what `setting_of` gave when it was compiled.
+    `setting` is what `setting_of` gave when it was compiled. `launcher` is the object code that runs any image.
     """
 
     image: Image
     constants: Sequence[Array]
     setting: str
+    launcher: bytes
 
     def to_members(self, weights: Mapping[str, Array]) -> Members:
         """A constant with the same bytes as one of `weights` is only named; the others become members."""
@@ -44,6 +45,7 @@ class Native(NamedTuple):
         return {
             SETTING: self.setting.encode(),
             "native/code.o": self.image.code,
+            "native/launcher.o": self.launcher,
             "native/image.json": self.image.to_json().encode(),
             "native/constants.json": json.dumps(names).encode(),
             **own,
@@ -54,7 +56,8 @@ class Native(NamedTuple):
         """`members` include the weights."""
         image = Image.from_json(bytes(members["native/image.json"]), bytes(members["native/code.o"]))
         names = json.loads(bytes(members["native/constants.json"]))
-        return Native(image, [np.frombuffer(members[name], np.uint8) for name in names], str(members[SETTING], "ascii"))
+        constants = [np.frombuffer(members[name], np.uint8) for name in names]
+        return Native(image, constants, str(members[SETTING], "ascii"), bytes(members["native/launcher.o"]))
 
 
 def has_own_constants(members: Members) -> bool:

@@ -6,12 +6,17 @@ from typing import Any
 from torch import Tensor, fx
 
 from hilo.errors import ArgumentError
-from hilo.frontends.torch import private
-from hilo.frontends.torch.distributed.dtensor import has_dtensors
-from hilo.frontends.torch.dynamo.compiled import CompiledGraph
-from hilo.frontends.torch.dynamo.graph import Graph
+from hilo.passes.collector import collector_paused
+
+# With torch and a model in memory, one full collection takes longer than all these imports, which would set it off.
+with collector_paused():
+    from hilo.frontends.torch import private
+    from hilo.frontends.torch.distributed.dtensor import has_dtensors
+    from hilo.frontends.torch.dynamo.compiled import CompiledGraph
+    from hilo.frontends.torch.dynamo.graph import Graph
 
 
+@collector_paused()
 def compile_graph(
     module: fx.GraphModule,
     example_inputs: Sequence[Any],

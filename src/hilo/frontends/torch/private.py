@@ -15,6 +15,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensor,
     FakeTensorMode,
     UnsupportedOperatorException,
+    in_kernel_invocation_manager,
 )
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
@@ -154,6 +155,14 @@ def fake_tensor(mode: FakeTensorMode, geometry: Any) -> torch.Tensor:
             meta = torch.empty(length, dtype=dtype, device="meta").as_strided(sizes, strides, offset).detach()
         set_lazy_bits(meta, conjugated, negated)
         return FakeTensor(mode, meta, CPU)
+
+
+def fake_views(mode: FakeTensorMode, make: Callable[[], Any]) -> Any:
+    """The views that `make` takes of fake tensors of known sizes. Eager's kernels are far quicker than the mode's."""
+    with in_kernel_invocation_manager(mode):
+        made = make()
+    with below_modes():
+        return tree_map_only(torch.Tensor, lambda x: x if isinstance(x, FakeTensor) else FakeTensor(mode, x, CPU), made)
 
 
 UNKNOWABLE = (

@@ -18,6 +18,7 @@ from hilo.frontends.torch.dynamo.sharing import Group, by_storage, overlapping
 from hilo.frontends.torch.dynamo.trace import Trace
 from hilo.frontends.torch.recording.recorder import refuse_if_strict
 from hilo.frontends.torch.tracing.tracer import RANDOM_KEY, Untraceable
+from hilo.passes.collector import collector_paused
 from hilo.runtime.cache import BoundedCache
 from hilo.runtime.metrics import COUNTERS
 
@@ -78,6 +79,7 @@ class CompiledGraph:
         self._expects_backward = True
         return self._call(args)
 
+    @collector_paused()
     def _compile(self, args: Sequence[Any]) -> Forward | Training:
         reason = self._reason(args)
         if not (self._graph.needs_gradients and self._expects_backward):

@@ -142,7 +142,10 @@ class Tracer(Recorder):
         return tensor
 
     def view(self, operator: Operator, values: Sequence[Any]) -> Any:
-        result = self._on_fakes(operator, values)
+        if operator.namespace == "aten" and not (operator.written or self.symbols.shape_env):
+            result = private.fake_views(self._fake_mode, lambda: operator(values))
+        else:
+            result = self._on_fakes(operator, values)
         if not all(hasattr(x.untyped_storage(), "hilo") for x in tensors_in([result])):
             raise Untraceable(operator.name, "its result lies in memory that hilo has not seen", self.source())
         return result

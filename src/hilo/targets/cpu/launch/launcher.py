@@ -7,7 +7,6 @@ after each of PyTorch's operators, and would otherwise take the cores from ours.
 import ctypes
 import os
 import threading
-from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple
 
@@ -35,9 +34,10 @@ def launcher_text(machine: Machine) -> str:
 
 
 class Launcher:
-    def __init__(self) -> None:
-        code = jit.object_code(launcher_text(host()), host(), inline=True)
-        self._library = jit.link([code], ["hilo_run", "hilo_pool_start", "hilo_pool_end", "hilo_pool_thread", "pool"])
+    def __init__(self, code: bytes | None) -> None:
+        self.code = code or jit.object_code(launcher_text(host()), host(), inline=True)
+        exports = "hilo_run", "hilo_pool_start", "hilo_pool_end", "hilo_pool_thread", "pool"
+        self._library = jit.link([self.code], exports)
         # The function lets go of the GIL itself, so that it can take it back to check for signals.
         self.run = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_void_p)(self._library["hilo_run"])
         self._pool = (ctypes.c_int64 * (_POOL_LOCKS + settings.MAX_THREADS)).from_address(self._library["pool"])
@@ -90,9 +90,12 @@ class Launcher:
 
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _creating = held_during_forks(threading.Lock())
-_the_launcher = cache(Launcher)
+_the_launcher: Launcher | None = None
 
 
-def launcher() -> Launcher:
+def launcher(code: bytes | None = None) -> Launcher:
+    """The process's one launcher. `code` is that of an earlier process's, and saves compiling it."""
+    global _the_launcher
     with _creating:
-        return _the_launcher()
+        _the_launcher = _the_launcher or Launcher(code)
+        return _the_launcher
