@@ -99,5 +99,6 @@ def _update(node: Instruction, first: int) -> Nest:
     new = inline(op.to_apply, old + values)
     stores = tuple(terms.store(first + k, offsets[k], value, guard) for k, value in enumerate(new))
     windows = [index[d] for d in op.update_window_dims]
-    loops = tuple(sorted(loops, key=windows.__contains__))
+    # Which of two updates to one element comes last must not depend on how the updates lie in memory.
+    loops = tuple(sorted(loops, key=lambda v: len(index) if v in windows else index.index(v)))
     return Nest(stores, loops, frozenset() if op.unique_indices else frozenset(loops) - apart)

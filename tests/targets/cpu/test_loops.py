@@ -195,3 +195,16 @@ def test_a_strided_load_in_a_last_partial_vector_stays_inside_its_array():
     """)
     arguments = random_arguments(module, {})
     np.testing.assert_array_equal(compile_guarded(module)(arguments, {}), hilo.compile(module, "reference")(*arguments))
+
+
+def test_the_last_update_wins_however_the_updates_lie():
+    assert_matches_reference("""
+        second { a = f32[] parameter(0)  ROOT b = f32[] parameter(1) }
+        ENTRY main {
+            x = f32[12] parameter(0)
+            at = s32[9,7] parameter(1)
+            updates = f32[9,7]{0,1} parameter(2)
+            ROOT y = scatter(x, at, updates), update_window_dims={}, inserted_window_dims={0},
+                scatter_dims_to_operand_dims={0}, index_vector_dim=2, to_apply=second
+        }
+    """)
