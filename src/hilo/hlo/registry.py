@@ -5,7 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from hilo.errors import ArgumentError, Location, UnsupportedError
+from hilo.errors import ArgumentError, HiloError, Location, UnsupportedError
+from hilo.hlo.module import Instruction
+from hilo.hlo.shape import Shape
 
 NATIVE_SIGNATURE = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int64)
 
@@ -18,9 +20,17 @@ class NativeTarget:
     owner: object = None
 
 
-PythonTarget: TypeAlias = Callable[..., Any]
+@dataclass(frozen=True, slots=True)
+class TailoredTarget:
+    """Native code that is made for each call, by `tailor(op, operand_shapes)`, and so knows its sizes."""
 
-_TARGETS: dict[str, NativeTarget | PythonTarget] = {}
+    tailor: Callable[[Any, tuple[Shape, ...]], NativeTarget]
+
+
+PythonTarget: TypeAlias = Callable[..., Any]
+Target: TypeAlias = NativeTarget | TailoredTarget | PythonTarget
+
+_TARGETS: dict[str, Target] = {}
 
 
 def register_custom_call(name: str, target: PythonTarget | int) -> None:
@@ -43,19 +53,32 @@ def register_custom_call(name: str, target: PythonTarget | int) -> None:
         raise ArgumentError(f"The custom-call target {name!r} must be a function or an address, not {target!r}.")
 
 
-def provide_custom_call(name: str, target: PythonTarget) -> None:
+def provide_custom_call(name: str, target: Target) -> None:
     """Register one of hilo's own targets, unless the user has registered another under its name."""
     _TARGETS.setdefault(name, target)
 
 
-def find_target(name: str, at: Location | None = None) -> NativeTarget | PythonTarget:
+def find_target(name: str, at: Location | None = None) -> Target:
     if name not in _TARGETS:
         hint = f"Register it before compiling: hilo.register_custom_call({name!r}, function)."
         raise UnsupportedError(f"The custom-call target {name!r} is not registered.", at=at, hint=hint)
     return _TARGETS[name]
 
 
-def native_address(name: str) -> int | None:
-    """The address of a native target; None for any other name."""
-    target = _TARGETS.get(name)
-    return target.address if isinstance(target, NativeTarget) else None
+def is_native(name: str) -> bool:
+    return isinstance(_TARGETS.get(name), NativeTarget | TailoredTarget)
+
+
+def needs_sizes(name: str) -> bool:
+    return isinstance(_TARGETS.get(name), TailoredTarget)
+
+
+def fitted_to(node: Instruction, target: Target) -> NativeTarget | PythonTarget:
+    """The code for one call."""
+    if not isinstance(target, TailoredTarget):
+        return target
+    try:
+        return target.tailor(node.op, tuple(x.shape for x in node.operands))
+    except HiloError as error:
+        error.at = error.at or node.source
+        raise

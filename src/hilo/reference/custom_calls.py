@@ -9,7 +9,7 @@ import numpy as np
 from hilo.errors import ArgumentError, HiloError, UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.module import Instruction
-from hilo.hlo.registry import NATIVE_SIGNATURE, NativeTarget, PythonTarget, find_target
+from hilo.hlo.registry import NATIVE_SIGNATURE, NativeTarget, Target, find_target, fitted_to
 from hilo.hlo.shape import Shape
 from hilo.reference.memory import address_of, from_memory, to_memory
 from hilo.reference.values import TOKEN_VALUE, Array, Value, flatten, sizes_of, unflatten
@@ -22,8 +22,9 @@ def registered_host(node: Instruction, operands: Sequence[Value]) -> Value:
     return call_target(find_target(node.op.custom_call_target, node.source), node, operands)
 
 
-def call_target(target: NativeTarget | PythonTarget, node: Instruction, operands: Sequence[Value]) -> Value:
+def call_target(target: Target, node: Instruction, operands: Sequence[Value]) -> Value:
     assert isinstance(node.op, ops.CustomCall)
+    target = fitted_to(node, target)
     if isinstance(target, NativeTarget):
         return _call_native(target, node, node.op, operands)
     returned = target(node.op, *map(_lend, operands))

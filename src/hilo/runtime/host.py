@@ -10,7 +10,7 @@ import numpy as np
 from hilo.errors import ArgumentError, InternalError
 from hilo.hlo import ops
 from hilo.hlo.module import Instruction
-from hilo.hlo.registry import NativeTarget, PythonTarget, find_target
+from hilo.hlo.registry import Target, find_target
 from hilo.hlo.shape import Shape
 from hilo.reference.custom_calls import accept_value, call_target
 from hilo.reference.memory import from_memory, to_memory
@@ -25,7 +25,7 @@ class Host:
     def __init__(self) -> None:
         self.infeed, self.outfeed = Feed("infeed"), Feed("outfeed")
         self.channels: dict[int, Feed] = {}
-        self._targets: dict[str, NativeTarget | PythonTarget] = {}
+        self._targets: dict[str, Target] = {}
         self._rng_counter, self._rng_lock = 0, threading.Lock()
         self._pairs_received: dict[int, ops.Groups] = {}
         self._begun: dict[int, Callable[[], Sequence[Array]]] = {}

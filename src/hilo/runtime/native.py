@@ -12,7 +12,7 @@ import numpy as np
 from hilo.hlo import ops
 from hilo.hlo.literal import Literal
 from hilo.hlo.module import Module
-from hilo.hlo.registry import native_address
+from hilo.hlo.registry import is_native
 from hilo.reference.values import Array
 from hilo.runtime import release
 from hilo.runtime.archive import Members
@@ -67,7 +67,7 @@ def has_own_constants(members: Members) -> bool:
 def setting_of(module: Module, machine: Machine) -> str:
     """A digest of all but the module that its code depends on: hilo, the CPU, and which custom calls are native."""
     called = {x.op.custom_call_target for x in module.instructions if isinstance(x.op, ops.CustomCall)}
-    return digest(release.fingerprint(), repr(machine), *sorted(filter(native_address, called)))
+    return digest(release.fingerprint(), repr(machine), *sorted(filter(is_native, called)))
 
 
 def digest(*parts: str | Array) -> str:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from jax import lax
 
+import hilo
 from tests.support.jax_oracle import assert_matches_jax, normal
 
 
@@ -30,6 +31,13 @@ FUNCTIONS = {
     "eig": lambda a: (jnp.linalg.eig(a), jnp.linalg.eigvals(a), jnp.linalg.eigvals(a * jnp.nan)),
     "svd": lambda a: (jnp.linalg.svd(a[..., :3]), jnp.linalg.svd(a[..., :3, :], False), jnp.linalg.svdvals(a)),
     "svd by qr": lambda a: lax.linalg.svd(a, algorithm=lax.linalg.SvdAlgorithm.QR),
+    "schur": lambda a: (jax.scipy.linalg.schur(a), lax.linalg.schur(a, compute_schur_vectors=False)),
+    "hessenberg": lambda a: jax.scipy.linalg.hessenberg(a, calc_q=True),
+    "tridiagonal form": lambda a: (lax.linalg.tridiagonal(positive(a)), lax.linalg.tridiagonal(a, lower=False)),
+    "reflections": lambda a: [
+        lax.linalg.ormqr(a[..., :3], a[..., 0, :3], a, left=left, transpose=left) for left in (False, True)
+    ],
+    "in a loop": lambda a: lax.fori_loop(0, 3, lambda _, x: jnp.linalg.solve(positive(a), x), a),
     "triangular": triangular_solves,
     "tridiagonal": lambda a: lax.linalg.tridiagonal_solve(
         a[..., 0].at[..., 0].set(0), a[..., 1] + 9, a[..., 2].at[..., -1].set(0), a
@@ -48,3 +56,32 @@ def test_lapack_calls_match_jax(name, dtype, batch):
 def test_empty_matrices_and_nan():
     assert_matches_jax(lambda a: (jnp.linalg.cholesky(a), jnp.linalg.eigh(a), jnp.linalg.inv(a)), normal(0, 3, 3))
     assert_matches_jax(jnp.linalg.svdvals, np.full((3, 3), np.nan, np.float32))
+
+
+CHOLESKY = """
+    a = f64[n,n] parameter(0)
+    ROOT r = (f64[n,n]{0,1}, s32[]) custom-call(a), custom_call_target="lapack_dpotrf_ffi",
+        backend_config="{uplo = 76 : ui8}", operand_layout_constraints={f64[n,n]{0,1}}
+"""
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_call_with_symbolic_sizes_is_made_for_each(target):
+    factorise = hilo.compile(hilo.parse(CHOLESKY), target)
+    for n in (2, 3):
+        factor, status = factorise(4 * np.eye(n))
+        assert (factor.tolist(), status) == ((2 * np.eye(n)).tolist(), 0)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "message"),
+    [
+        ("(f64[n,n]{0,1},", "(f64[2,2]{0,1},", r"needs result 0 to be f64\[3,3\]\{0,1\}"),
+        ("{f64[n,n]{0,1}}", "{f64[n,n]{1,0}}", r"needs operand 0 to be f64\[3,3\]\{0,1\}"),
+        ("dpotrf", "spotrf", "needs operand 0 to be f32"),
+        ("76", "77", "needs a valid uplo"),
+    ],
+)
+def test_a_call_that_does_not_fit_its_routine_is_refused(right, wrong, message):
+    with pytest.raises(hilo.HiloError, match=message):
+        hilo.compile(hilo.parse(CHOLESKY.replace(right, wrong)))(np.eye(3))

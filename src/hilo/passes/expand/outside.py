@@ -4,7 +4,7 @@ from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dims import concrete
 from hilo.hlo.module import Instruction
-from hilo.hlo.registry import native_address
+from hilo.hlo.registry import is_native, needs_sizes
 from hilo.hlo.shape import Shape
 from hilo.hlo.special import random
 from hilo.passes.expand.driver import RULES
@@ -23,16 +23,17 @@ def _zeros(b: Builder, node: Instruction) -> Instruction:
     return unflatten(b, leaves, node.shape)
 
 
-def _fix_tiled_sizes(b: Builder, node: Instruction) -> None:
-    """Memory padded to whole tiles does not tell a Python target how large the array is."""
+def _fix_sizes(b: Builder, node: Instruction) -> None:
+    """Some targets are made for their sizes. And memory padded to whole tiles does not tell a Python target its own."""
     assert isinstance(node.op, ops.CustomCall)
-    if native_address(node.op.custom_call_target) is None:
-        for leaf in Shape.tuple_of([node.op.shape, *(node.op.operand_layout_constraints or ())]).leaves():
-            for size in leaf.dims if leaf.effective_layout.tiles else ():
+    name, operands = node.op.custom_call_target, node.op.operand_layout_constraints or [x.shape for x in node.operands]
+    for leaf in Shape.tuple_of([node.op.shape, *operands]).leaves():
+        if needs_sizes(name) or (leaf.effective_layout.tiles and not is_native(name)):
+            for size in leaf.dims:
                 concrete(size)
 
 
-RULES[ops.CustomCall] = _fix_tiled_sizes
+RULES[ops.CustomCall] = _fix_sizes
 RULES.update(dict.fromkeys([ops.Rng, ops.RngBitGenerator], _random_numbers))
 RULES[ops.Recv] = _zeros
 RULES[ops.SendDone] = lambda b, node: b.element(node.operands[0], 2)

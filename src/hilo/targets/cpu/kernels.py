@@ -7,7 +7,7 @@ from hilo.hlo import ops
 from hilo.hlo.dims import Dim, ceil_div, hint, variable
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Computation, Instruction
-from hilo.hlo.registry import native_address
+from hilo.hlo.registry import is_native
 from hilo.kernel.lowering import lower_fusion
 from hilo.kernel.partition import block_length
 from hilo.targets.cpu.code.frame import FAILED, Frame, Kernel, Word, Workshop, word
@@ -18,11 +18,12 @@ from hilo.targets.cpu.products.kernel import emit_product_kernel
 from hilo.targets.cpu.products.plan import plan_product
 from hilo.targets.cpu.small_loops import NotSmall, SmallLoop, buffers_in
 
-IN_PYTHON = -1
-"""The task count of a host call. The helpers are dismissed first, so that the callee can use the cores."""
+ALONE = -1
+"""The task count of a long call to outside code. The helpers are dismissed first, to leave it the cores."""
 
 _MOVE_BYTES = 128 << 10
 _HOST_CALL_CYCLES = 100_000
+_LONG_CALL_BYTES = 32 << 10
 
 
 class Kernels:
@@ -39,8 +40,9 @@ class Kernels:
 
             shapes = tuple(buffer.shape for buffer in step.operands + step.results)
             return self._once((op, shapes), "sort", buffers, lambda frame: emit_sort(frame, op, shapes))
-        if isinstance(op, ops.CustomCall) and native_address(op.custom_call_target):
-            key = op.backend_config, len(step.operands), buffers
+        if isinstance(op, ops.CustomCall) and is_native(op.custom_call_target):
+            is_long = any(hint(x.shape.byte_size) > _LONG_CALL_BYTES for x in step.operands)
+            key = op.backend_config, len(step.operands), buffers, is_long
             return self._once(key, "native", buffers, lambda frame: _emit_native(frame, *key))
         return self._once(_emit_host_call, "host", 0, _emit_host_call)
 
@@ -108,9 +110,11 @@ def _emit_choice(frame: Frame, selector: DType, branches: int) -> None:
         frame.result = code.cast("zext", code.intrinsic("umin", code.load(I32, frame.pointers[0]), branches - 1), "i64")
 
 
-def _emit_native(frame: Frame, config: str, operands: int, buffers: int) -> None:
+def _emit_native(frame: Frame, config: str, operands: int, buffers: int, is_long: bool) -> None:
     """The function's address differs from process to process, so the loader puts it after the buffers' words."""
     code, text = frame.code, config.encode()
+    if is_long:
+        frame.kernel.tasks, frame.kernel.cycles = ALONE, _HOST_CALL_CYCLES
     pointers = code.stack(8 * buffers + 8)
     for number in range(buffers):
         code.store(frame.pointers[number], code.advance(pointers, number, "ptr"))
@@ -121,6 +125,6 @@ def _emit_native(frame: Frame, config: str, operands: int, buffers: int) -> None
 
 def _emit_host_call(frame: Frame) -> None:
     code = frame.code
-    frame.kernel.tasks, frame.kernel.cycles = IN_PYTHON, _HOST_CALL_CYCLES
+    frame.kernel.tasks, frame.kernel.cycles = ALONE, _HOST_CALL_CYCLES
     callback = code.load(PTR, code.advance(frame.table, Word.HOST, "i64"))
     frame.result = code.call(I64, callback, word(code, frame.buffers, -1), frame.table)

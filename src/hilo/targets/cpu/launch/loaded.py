@@ -15,7 +15,7 @@ from hilo.errors import HiloError
 from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
 from hilo.hlo.module import Instruction
-from hilo.hlo.registry import native_address
+from hilo.hlo.registry import NativeTarget, find_target, fitted_to, is_native
 from hilo.hlo.shape import Shape
 from hilo.targets.cpu.code import jit
 from hilo.targets.cpu.code.frame import FAILED, Word
@@ -67,7 +67,7 @@ class LoadedProgram:
         self.calls = {number: parse(stage.call) for number, stage in enumerate(image.stages) if stage.call}
         names = sorted({stage.kernel for stage in image.stages})
         self._library = jit.link([image.code], names) if names else {}
-        self._natives = {number: _native_address(node) for number, node in self.calls.items()}
+        self._natives = {number: _native_target(node) for number, node in self.calls.items()}
         self._head = Word.SYMBOLS + len(image.symbols) + image.argument_count + image.result_count + 1
         self._pack_head = struct.Struct(f"{self._head}q").pack
         self._route = self._lay_out()
@@ -133,7 +133,7 @@ class LoadedProgram:
             entrances.setdefault(number, len(words))
             places.append(len(words))
             words += [self._library[stage.kernel], stage.tasks, min(stage.cycles, 2**62), number, *stage.buffers]
-            words += [self._natives[number]] if stage.call else []
+            words += [self._natives[number].address] if stage.call else []
         for place, stage in zip(places, self.image.stages):
             for choice, following in enumerate(stage.exits):
                 words[place - 1 - choice] = entrances[following] - place
@@ -152,8 +152,11 @@ def _address_of(callback: Any) -> int:
     return ctypes.c_size_t.from_buffer(callback).value
 
 
-def _native_address(node: Instruction) -> int:
-    return (isinstance(node.op, ops.CustomCall) and native_address(node.op.custom_call_target)) or 0
+def _native_target(node: Instruction) -> NativeTarget:
+    """With the address 0 for a call that the host serves."""
+    is_custom = isinstance(node.op, ops.CustomCall) and is_native(name := node.op.custom_call_target)
+    target = fitted_to(node, find_target(name)) if is_custom else None
+    return target if isinstance(target, NativeTarget) else NativeTarget(0)
 
 
 def _workspace_bytes(image: Image, sizes: Sequence[int]) -> tuple[int, int]:
