@@ -1,40 +1,42 @@
 """Compile PyTorch programs, StableHLO and HLO to fast native code.
 
-Each public name is imported when first used, so importing hilo is quick and imports neither torch nor jax.
+The names here, `hilo.jax` and `hilo.xla` are public. Every other module is private, and may change in any release.
+Each name is imported when first used, so importing hilo is quick and imports neither torch nor jax.
 """
 
-from importlib import import_module
-from time import time as _time
-from typing import Any
+import importlib as _importlib
+import time as _time
 
-_IMPORTED_AT = _time()
+__version__ = "0.1.0"
+
+_IMPORTED_AT = _time.time()
 
 _HOMES = {
-    "Executable": "hilo.runtime.executable",
+    "Executable": "hilo.runtime.interface",
     "HiloError": "hilo.errors",
     "compile": "hilo.runtime.executable",
-    "load": "hilo.frontends.formats",
     "device": "hilo.frontends.torch.device.api",
     "export": "hilo.frontends.torch.export",
+    "load": "hilo.frontends.formats",
     "load_executable": "hilo.frontends.saved",
     "metrics": "hilo.runtime.metrics",
     "parse": "hilo.frontends.formats",
     "register_custom_call": "hilo.hlo.registry",
-    "to_stablehlo": "hilo.frontends.formats",
     "step": "hilo.frontends.torch.device.api",
     "sync": "hilo.frontends.torch.device.api",
+    "to_stablehlo": "hilo.frontends.formats",
 }
 _SUBMODULES = ("jax", "xla")
 
 __all__ = list(_HOMES)
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name in _SUBMODULES:
-        return import_module(f"hilo.{name}")
+        return _importlib.import_module(f"hilo.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'hilo' has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module(_HOMES[name]), name)
+    globals()[name] = value = getattr(_importlib.import_module(_HOMES[name]), name)
     return value
 
 

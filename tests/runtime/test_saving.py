@@ -13,6 +13,7 @@ from hilo.errors import ArgumentError, ParseError, UnsupportedError
 from hilo.hlo import ops
 from hilo.runtime import archive, release
 from hilo.targets.cpu import machine
+from hilo.tools.arrays import compare
 from tests.support.shipping import AFFINE, SHIFT, W, X, assert_affine, compiled, python
 
 pytestmark = pytest.mark.usefixtures("work")
@@ -88,10 +89,33 @@ def test_loops_layouts_aliases_and_types_survive(saved_for, loaded_for, tmp_path
     assert_everything(hilo.load_executable(tmp_path / "a.hilo", loaded_for))
 
 
-def test_a_file_from_the_first_release_still_runs(work):
-    """The fixture is `EVERYTHING` as hilo 0.1 saved it. It must never be written again."""
-    assert_everything(hilo.load_executable(Path(__file__).parent / "data" / "version-1.hilo"))
+def stored(name):
+    """A file that an early hilo saved. Such files must never be written again."""
+    return hilo.load_executable(Path(__file__).parent / "data" / name)
+
+
+def test_a_file_of_version_1_still_runs(work):
+    assert_everything(stored("version-1.hilo"))
     assert work == ["passes", "llvm"]
+
+
+def test_a_file_of_version_1_keeps_its_sizes_custom_calls_and_frozen_weights():
+    hilo.register_custom_call("stored.scale", lambda op, x: x * np.float32(op.backend_config))
+    layer, weight = stored("version-1-sizes.hilo"), np.arange(24 * 32).reshape(24, 32) % 7 - 3
+    for rows in (1, 70):
+        x = np.arange(rows * 24, dtype=np.float32).reshape(rows, 24)
+        spaced, negated = layer(tail=SHIFT, x=x)
+        np.testing.assert_array_equal(spaced, np.pad(x @ weight / 2, [(rows, 1), (0, 0)]))
+        np.testing.assert_array_equal(negated, -SHIFT)
+
+
+def test_each_op_in_a_file_of_version_1_keeps_its_meaning():
+    """The program gives each op's result, then what that was when it was saved. Feeds are in a branch not taken."""
+    actual, expected = stored("version-1-ops.hilo")(never=False)
+    assert len(actual) > 100
+    for got, wanted in zip(actual, expected, strict=True):
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        assert not compare(got, wanted)[1].any()
 
 
 @pytest.mark.parametrize("change", ["cpu", "hilo"])

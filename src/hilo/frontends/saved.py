@@ -6,13 +6,13 @@ from functools import partial
 from hilo import settings
 from hilo.frontends.custom_calls import provide_targets
 from hilo.passes.collector import collector_paused
-from hilo.runtime.bounded import BoundedExecutable
-from hilo.runtime.executable import Executable, executable_of
+from hilo.runtime.executable import executable_of
+from hilo.runtime.interface import Executable
 from hilo.runtime.loading import load_native
 
 
 @collector_paused()
-def load_executable(path: str | os.PathLike[str], target: str | None = None) -> Executable | BoundedExecutable:
+def load_executable(path: str | os.PathLike[str], target: str | None = None) -> Executable:
     """The executable that `Executable.save` or `hilo build` wrote. The file holds native code, so it must be trusted.
 
     If it was saved by another release, or for another kind of CPU, its HLO is compiled again.

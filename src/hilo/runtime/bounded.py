@@ -12,17 +12,20 @@ from hilo.hlo.module import Module
 from hilo.hlo.shape import Shape
 from hilo.reference.values import Array, flatten, sizes_of, unflatten
 from hilo.runtime.arguments import by_position, flatten_arguments, input_names, leaf_names
+from hilo.runtime.interface import Executable
 
 
-class BoundedExecutable:
-    """Called as an `Executable` is, and has its queues. `compile` is given the module without bounds."""
+class BoundedExecutable(Executable):
+    """`compile` is given the module without bounds."""
+
+    module: Module
 
     def __init__(self, module: Module, compile: Callable[[Module], Any]) -> None:
         from hilo.passes.expand import ResolveBounds  # Programs without bounds need not wait for the passes to load.
 
         self.module, self._run = module, compile(ResolveBounds()(module))
         self.infeed, self.outfeed, self.channels = self._run.infeed, self._run.outfeed, self._run.channels
-        self.input_names = input_names(module)
+        self.target, self.input_names = self._run.target, input_names(module)
         self._parameters = Shape.tuple_of(parameter.shape for parameter in module.entry.parameters)
 
     def save(self, path: str | os.PathLike[str]) -> None:

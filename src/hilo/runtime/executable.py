@@ -17,6 +17,7 @@ from hilo.hlo.polymorphic import PolymorphicModule
 from hilo.hlo.shape import Layout, Shape
 from hilo.hlo.specialise import Specialiser
 from hilo.hlo.verifier import verify
+from hilo.passes.collector import collector_paused
 from hilo.reference.memory import address_of, from_memory, to_memory
 from hilo.reference.values import Array, sizes_of, unflatten
 from hilo.runtime import pool
@@ -24,6 +25,7 @@ from hilo.runtime.arguments import by_position, flatten_arguments, input_names
 from hilo.runtime.bounded import BoundedExecutable
 from hilo.runtime.cache import BoundedCache
 from hilo.runtime.host import Host
+from hilo.runtime.interface import Executable
 from hilo.runtime.loading import Loaded, load, require_target
 from hilo.runtime.metrics import COUNTERS
 from hilo.runtime.refining import RefiningExecutable
@@ -41,13 +43,10 @@ class _Call(NamedTuple):
     results: list[Shape]
 
 
-class Executable:
-    """A compiled module. Call it with arrays (NumPy or DLPack), from any thread; it returns an array or a tuple.
+class DirectExecutable(Executable):
+    """Hands its arguments straight to a target's code. The module's sizes are numbers or symbols, without bounds."""
 
-    A tuple parameter takes a tuple, and a token is None. The arguments are never changed, and may be given
-    by the names in `input_names`.
-    `infeed`, `outfeed` and `channels[id]` are the queues that the program's feeds, sends and receives use.
-    """
+    module: Module
 
     def __init__(
         self,
@@ -56,8 +55,9 @@ class Executable:
         reason: str = "hilo.compile was called",
         source: Location | None = None,
         ready: Callable[[Host], Loaded] | None = None,
+        host: Host | None = None,
     ) -> None:
-        """`ready` loads the module's code, if that has been compiled already."""
+        """`ready` loads the module's code, if that has been compiled already. `host` is one to share with others."""
         require_target(target)
         self.module, self.target, self._source = module, target, source
         self.input_names = input_names(module)
@@ -68,7 +68,7 @@ class Executable:
         self._laid_out = [(i, leaf) for i, leaf in enumerate(leaves) if not _is_plain(leaf)]
         self._plain_results = all(map(_is_plain, self._result.leaves()))
         self._conditions = SizeConditions(module)
-        self._host = Host()
+        self._host = host or Host()
         self._host.link(module.instructions)
         self.infeed, self.outfeed, self.channels = self._host.infeed, self._host.outfeed, self._host.channels
         self._calls = BoundedCache[Signature, _Call](_SIZES_KEPT)
@@ -79,10 +79,6 @@ class Executable:
             self._specialised.keep((), ready(self._host))
         else:
             self._compile((), reason)
-
-    def __repr__(self) -> str:
-        parameters = Shape.tuple_of(self._parameters)
-        return f"<hilo.Executable {self.module.name}{parameters} -> {self._result} on {self.target}>"
 
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         if named:
@@ -108,7 +104,6 @@ class Executable:
         return unflatten(self._result, leaves)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file with the program, its weights and its native code, for `hilo.load_executable`."""
         self._save_as(path, self.module)
 
     def _save_as(self, path: str | os.PathLike[str], module: Module) -> None:
@@ -189,22 +184,21 @@ def _allocator(leaf: Shape) -> Callable[[], Array]:
     return partial(empty, sizes_of(leaf.physical_dims), leaf.dtype.numpy)
 
 
-def compile(
-    module: Module | PolymorphicModule, target: str | None = None
-) -> Executable | RefiningExecutable | BoundedExecutable:
+def compile(module: Module | PolymorphicModule, target: str | None = None) -> Executable:
     """Compile a module for `target`: "cpu" (the default, unless `HILO_TARGET` names another), "cuda" or "reference"."""
     name = settings.target() if target is None else target
     if isinstance(module, PolymorphicModule):
         require_target(name)
-        return RefiningExecutable(module, lambda refined, reason: Executable(refined, name, reason))
+        return RefiningExecutable(module, name, DirectExecutable)
     if not isinstance(module, Module):
         hint = "hilo.parse(text) and hilo.load(path) make modules."
         raise ArgumentError(f"hilo.compile takes a module, not a {type(module).__name__}.", hint=hint)
-    verify(module)
-    return executable_of(module, name)
+    with collector_paused():
+        verify(module)
+        return executable_of(module, name)
 
 
-def executable_of(module: Module, target: str, **options: Any) -> Executable | BoundedExecutable:
-    """`options` are those of `Executable`."""
-    make: Callable[[Module], Executable] = partial(Executable, target=target, **options)
+def executable_of(module: Module, target: str, **options: Any) -> Executable:
+    """`options` are those of `DirectExecutable`."""
+    make: Callable[[Module], DirectExecutable] = partial(DirectExecutable, target=target, **options)
     return BoundedExecutable(module, make) if module.has_bounds else make(module)

@@ -1,11 +1,11 @@
 """The `hilo` command."""
 
 import sys
-from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
+from hilo import __version__
 from hilo.errors import HiloError
 from hilo.tools.build import build
 from hilo.tools.cache import cache
@@ -25,7 +25,7 @@ for command in (run, opt, check, build, explain, reduce, cache):
 
 def _show_version(wanted: bool) -> None:
     if wanted:
-        print(f"hilo {version('hilo-compiler')}")
+        print(f"hilo {__version__}")
         raise typer.Exit
 
 

@@ -11,8 +11,8 @@ from typing import Annotated
 import typer
 
 from hilo.errors import ArgumentError
+from hilo.frontends.custom_calls import provide_targets
 from hilo.frontends.formats import load, read
-from hilo.frontends.saved import load_executable
 from hilo.hlo.module import Module
 from hilo.hlo.polymorphic import PolymorphicModule
 from hilo.hlo.shape import Shape
@@ -60,7 +60,10 @@ def is_saved_executable(file: Path) -> bool:
 
 def read_program(file: Path) -> Module | PolymorphicModule:
     if is_saved_executable(file):
-        return load_executable(file, "reference").module
+        from hilo.runtime import saving  # It loads LLVM, which the command line does without until it must.
+
+        provide_targets()
+        return saving.read(file).module
     return read(sys.stdin.buffer, "<stdin>") if file == Path("-") else load(file)
 
 

@@ -16,7 +16,7 @@ from hilo.frontends.jax.callbacks import bind_callbacks
 from hilo.frontends.mlir.importer import import_module
 from hilo.hlo.module import Module
 from hilo.runtime.cache import BoundedCache
-from hilo.runtime.executable import Executable
+from hilo.runtime.executable import DirectExecutable
 
 _SIGNATURES_KEPT = 256
 
@@ -52,7 +52,7 @@ class _Compiled:
 
     def __init__(self, traced: Any, avals: Iterable[Any], target: str, reason: str, source: Location | None) -> None:
         module, self._convention = lower(traced)
-        self._executable = Executable(module, target, reason, source)
+        self._executable = DirectExecutable(module, target, reason, source)
         constants = [private.reader(jax.typeof(x))(x) for x in self._convention.constants]
         self._leading = [*[None] * self._convention.tokens, *constants]
         self._readers = list(map(private.reader, avals))

@@ -15,7 +15,7 @@ from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Alias, Instruction, Module, post_order
 from hilo.hlo.shape import Shape
 from hilo.reference.memory import address_of
-from hilo.runtime.executable import Executable
+from hilo.runtime.executable import DirectExecutable
 
 _FOUND_LATE = "hilo found this when it ran the compiled program."
 _FORMATS = {DType.F64: "d", DType.S64: "q", DType.U64: "Q"}
@@ -78,7 +78,7 @@ class Program:
         self.module = Module(name, b.build(name, b.pack(made[root] for root in roots)), aliases)
         self._errors = [(check.error, check.message) for check in checks]
         self._packing = struct.Struct("".join(_FORMATS[scalars[i].shape.dtype] for i in self.scalars))
-        self._run_at = Executable(self.module, target or settings.target(), reason, source)._run_at
+        self._run_at = DirectExecutable(self.module, target or settings.target(), reason, source)._run_at
 
     def run(
         self, tensors: list[int], scalars: Sequence[float], results: list[int], sizes: Sequence[int] = ()
