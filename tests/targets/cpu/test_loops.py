@@ -208,3 +208,19 @@ def test_the_last_update_wins_however_the_updates_lie():
                 scatter_dims_to_operand_dims={0}, index_vector_dim=2, to_apply=second
         }
     """)
+
+
+@pytest.mark.parametrize("count", ["1003", "n"])
+def test_colliding_updates_keep_their_order_in_batches(count):
+    text = f"""
+        HloModule m, size_hints={{n=1000}}
+        halve_and_add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  h = f32[] constant(0.5)
+                         c = multiply(a, h)  ROOT d = add(c, b) }}
+        ENTRY main {{
+            x = f32[9] parameter(0)  at = s32[{count}] parameter(1)  logarithms = f32[{count}] parameter(2)
+            updates = exponential(logarithms)
+            ROOT y = scatter(x, at, updates), update_window_dims={{}}, inserted_window_dims={{0}},
+                scatter_dims_to_operand_dims={{0}}, index_vector_dim=1, to_apply=halve_and_add
+        }}
+    """
+    assert_matches_reference(text, *({"n": n} for n in (0, 5, 8, 301)))

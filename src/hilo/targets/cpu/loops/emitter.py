@@ -15,18 +15,20 @@ from hilo.targets.cpu.loops.folds import Folds, is_f32_sum
 from hilo.targets.cpu.loops.rows import Row, worth_keeping
 from hilo.targets.cpu.loops.streaming import emit_prefetches
 from hilo.targets.cpu.loops.transpose import transpose_tile
+from hilo.targets.cpu.loops.updates import emit_in_batches, inputs_of_updates
 from hilo.targets.cpu.loops.values import emit_term, run_loop
 from hilo.targets.cpu.loops.vectorize import Plan, Vectorizer
 
 
 def emit_nest(frame: Frame, scope: Scope, nest: Nest, plan: Plan | None = None) -> None:
     vectorizer = Vectorizer(frame.machine)
-    emitter = _NestEmitter(frame, vectorizer, plan or vectorizer.plan(nest))
+    emitter = _NestEmitter(frame, vectorizer, plan or vectorizer.plan(nest), nest.serial)
     emitter.emit(scope.without(frozenset(nest.loops)), nest.stores, emitter.plan.order)
 
 
 class _NestEmitter:
-    def __init__(self, frame: Frame, vectorizer: Vectorizer, plan: Plan) -> None:
+    def __init__(self, frame: Frame, vectorizer: Vectorizer, plan: Plan, serial: frozenset[Variable]) -> None:
+        self.serial = serial
         self.frame, self.code, self.vectorizer, self.plan = frame, frame.code, vectorizer, plan
 
     def emit(self, scope: Scope, stores: Sequence[Term], order: Sequence[Variable]) -> None:
@@ -51,7 +53,11 @@ class _NestEmitter:
                 self.emit(inner, stores, order)
             return []
 
-        run_loop(scope, v, self.plan.width if v is self.plan.lane else 1, body)
+        is_scalar_scatter = v in self.serial and not order and scope.lanes is None
+        if is_scalar_scatter and (inputs := inputs_of_updates(stores, v)):
+            emit_in_batches(self.frame, scope, v, inputs, self.prepare, lambda inner: self.emit(inner, stores, ()))
+        else:
+            run_loop(scope, v, self.plan.width if v is self.plan.lane else 1, body)
 
     def _tiles(self, scope: Scope, across: Variable, stores: Sequence[Term]) -> None:
         """The innermost loop, by squares: transpose the loads that run along it, then take a row at a time."""
