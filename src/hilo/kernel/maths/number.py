@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import NamedTuple, Protocol, Self
 
@@ -77,6 +77,10 @@ class Number(Protocol):
 
     def unless_rarely(self, condition: Self, function: str, *arguments: Self) -> Self:
         """This, but the result of the C library's `function` where `condition` holds, however slowly."""
+
+    def by_shortcut(self, limit: float, near_zero: Callable[[Self], Self], anywhere: Callable[[Self], Self]) -> Self:
+        """`anywhere(self)`. Within ± `limit`, `near_zero` gives the same bits sooner, for a target that can branch."""
+        return anywhere(self)
 
     @property
     def has_tables(self) -> bool:

@@ -9,13 +9,24 @@ from hilo.kernel.maths.steps import HALF_PI, N, divide_with_rest, flip_sign, pol
 # Up to here, three floats hold enough of π. The C library takes what is larger.
 _LARGEST_ANGLE = 2.0**20
 
+_SMALL_ANGLE = 0.78
+"""Below this, the nearest count of quarter turns is 0."""
+
 
 def sin(x: N) -> N:
+    return x.by_shortcut(_SMALL_ANGLE, lambda x: _sine(x, x.format).with_sign(x), _sin)
+
+
+def cos(x: N) -> N:
+    return x.by_shortcut(_SMALL_ANGLE, lambda x: _cosine(x, x.format), _cos)
+
+
+def _sin(x: N) -> N:
     result = flip_sign(_sine_of_turns(*_quarter_turns(x.abs(), x.format)), x.bits())
     return result.unless_rarely(x.abs() > _LARGEST_ANGLE, "sin", x)
 
 
-def cos(x: N) -> N:
+def _cos(x: N) -> N:
     turns, sine, cosine = _quarter_turns(x.abs(), x.format)
     return _sine_of_turns(turns + 1, sine, cosine).unless_rarely(x.abs() > _LARGEST_ANGLE, "cos", x)
 
@@ -31,9 +42,16 @@ def tan(x: N) -> N:
 def _quarter_turns(x: N, accuracy: Format) -> tuple[N, N, N]:
     """The nearest count of quarter turns, and the sine and cosine of the rest."""
     _, turns, r = divide_with_rest(x, HALF_PI, parts=3)
+    return turns, _sine(r, accuracy), _cosine(r, accuracy)
+
+
+def _sine(r: N, accuracy: Format) -> N:
     square = r * r
-    sine = (r * square).fma(polynomial(square, fitted.SIN[accuracy.bits]), r)
-    return turns, sine, polynomial(square, (1, *fitted.COS[accuracy.bits]))
+    return (r * square).fma(polynomial(square, fitted.SIN[accuracy.bits]), r)
+
+
+def _cosine(r: N, accuracy: Format) -> N:
+    return polynomial(r * r, (1, *fitted.COS[accuracy.bits]))
 
 
 def _sine_of_turns(turns: N, sine: N, cosine: N) -> N:

@@ -5,7 +5,7 @@ from copy import copy
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from hilo.buffers.program import Allocation, Branch, Buffer, Launch, Loop, Move, Step
+from hilo.buffers.program import ALIGNMENT, Allocation, Branch, Buffer, Launch, Loop, Move, Step
 from hilo.hlo import ops
 from hilo.hlo.dims import concrete, maximum
 from hilo.targets.cpu.code.frame import Frame, Kernel
@@ -143,7 +143,6 @@ class SmallLoop:
         frame.kernel, frame.scope = Kernel(outer.kernel.name), outer.scope.without(frozenset())
         frame.pointers = dict(enumerate(self._pointers[buffer] for buffer in buffers_of(step)))
         counter, top, done = code.stack(8), code.label(), code.label()
-        code.store(constant(I64, -1), frame.scratch)
         code.store(constant(I64, 0), counter)
         code.jump(top)
         code.begin(top)
@@ -156,5 +155,7 @@ class SmallLoop:
             code.store(following := code.binary("add", frame.task, 1), counter)
             code.jump(top, code.compare("slt", following, tasks), done)
             code.begin(done)
+        if frame.kernel.scratch_bytes != ALIGNMENT:  # The next step must find the scratch as the launcher leaves it.
+            code.store(constant(I64, -1), frame.scratch)
         outer.kernel.scratch_bytes = maximum(outer.kernel.scratch_bytes, frame.kernel.scratch_bytes)
         return frame.result

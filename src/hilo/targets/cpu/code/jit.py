@@ -40,6 +40,8 @@ def _generate(text: str, machine: Machine, method: str, inline: bool = False) ->
             if function.name.startswith(STACK_IN_REGISTERS):
                 passes = llvm.create_new_function_pass_manager()
                 passes.add_sroa_pass()
+                passes.add_sccp_pass()
+                passes.add_simplify_cfg_pass()
                 passes.run(function, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
         return getattr(target, method)(module)
 

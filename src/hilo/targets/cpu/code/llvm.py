@@ -264,6 +264,11 @@ class Function:
         self.lines.append(f"{label}:")
         self._block = label
 
+    def mark_rare(self) -> None:
+        """Has LLVM keep this block, and the spills that it needs, out of the usual path."""
+        self.unit.declarations["llvm.donothing"] = "declare void @llvm.donothing()"
+        self.do("call void @llvm.donothing() cold")
+
     def jump(self, label: str, condition: Value | None = None, otherwise: str = "") -> None:
         self.do(f"br {condition}, label %{label}, label %{otherwise}" if condition else f"br label %{label}")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -155,11 +156,21 @@ class Vector(Number):
     def to(self, format: Format) -> Self:
         return self.cast(self._by_type("fpext" if format is DOUBLE else "fptrunc", "sitofp", "uitofp"), _FLOATS[format])
 
+    def by_shortcut(self, limit: float, near_zero: Callable[[Self], Self], anywhere: Callable[[Self], Self]) -> Self:
+        """Scalars tend to wait for one another, round a loop, and a predicted branch takes steps off that chain."""
+        if self.type.lanes > 1:
+            return anywhere(self)
+        result = [near_zero(self).value]
+        with self.code.when((~(self.abs() < limit)).value, result):
+            result[0] = anywhere(self).value
+        return self.holding(result[0])
+
     # The C library
 
     def unless_rarely(self, condition: Self, function: str, *arguments: Self) -> Self:
         result = [self.value]
         with self.code.when(condition.or_of_lanes().value, result):
+            self.code.mark_rare()
             result[0] = self.unless(condition, arguments[0].library(function, *arguments[1:])).value
         return self.holding(result[0])
 
