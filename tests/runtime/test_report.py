@@ -21,6 +21,10 @@ ENTRY main {{
   ROOT second = f32[64,2048] dot(active, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
 }}
 """
+THIRD_LAYER = """
+  c = tanh(b)
+  ROOT third = f32[64,2048] dot(c, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -59,12 +63,8 @@ def explained(text, folder, *options):
 
 def test_a_user_can_look_into_each_kernel(view, tmp_path):
     page = view(explained(LAYERS, tmp_path))
-    assert [page.locator(x).count() for x in ("tbody tr", "#graph path", "#buffers rect", "#roofline circle")] == [
-        2,
-        1,
-        1,
-        2,
-    ]
+    counts = {"tbody tr": 2, "#graph path": 1, "#buffers rect": 1, "#roofline circle": 2}
+    assert {part: page.locator(part).count() for part in counts} == counts
     assert "Not fused into its readers: " in page.inner_text("#why")
     assert __doc__ in page.inner_text("#detail")
     for tab, code in (("HLO", "tanh("), ("LLVM", "define i64 @fusion"), ("Assembly", "ret")):
@@ -82,6 +82,15 @@ def test_a_user_can_look_into_each_kernel(view, tmp_path):
     assert page.locator("tbody tr").count() == 1
     page.click("summary:has-text('fuse')")
     assert "fusion(" in page.inner_text("details[open] .added")
+
+
+def test_steps_that_share_a_kernel_can_be_totalled(view, tmp_path):
+    page = view(explained(LAYERS.replace("ROOT second", "b").replace("\n}", THIRD_LAYER), tmp_path))
+    page.select_option("#order", "kernel")
+    titles = page.locator("tbody td:nth-child(2)").all_inner_texts()
+    assert sorted(titles) == ["1 × fusion<dot>", "2 × fusion<dot tanh>"]
+    page.fill("#filter", "tanh")
+    assert page.inner_text("#count").startswith("2 of 3 steps, ")
 
 
 def test_names_from_the_program_stay_text(view, tmp_path):

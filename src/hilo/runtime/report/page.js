@@ -46,7 +46,8 @@ function showSummary() {
 // The table, and beside it the graph: a step's result runs down a lane of its own to the last step that reads it.
 
 function rowOf(stage) {
-  const cells = [stage.number, "│ ".repeat(stage.depth) + stage.title, stage.results.join(", ")];
+  const prefix = stage.copies ? `${stage.copies} × ` : "│ ".repeat(stage.depth);
+  const cells = [stage.number, prefix + stage.title, stage.results.join(", ").replace(/\{.*?\}/g, "")];
   if (ceilings) {
     cells.push(duration(stage.seconds), percent(stage.seconds / (totalSeconds || 1)));
     cells.push(rate(stage.operations, stage), rate(stage.bytes, stage));
@@ -73,22 +74,35 @@ function drawGraph() {
   filled(byId("graph"), { width: 14 + busyUntil.length * pitch, height: (stages.length + 1) * ROW }, [edges, dots]);
 }
 
-const rows = stages.map(rowOf);
+// A model's layers share their kernels, so where its time goes shows only in the totals.
+function totalsByKernel(steps) {
+  const totals = new Map();
+  for (const step of steps) {
+    const total = totals.get(step.kernel) ?? { ...step, copies: 0, seconds: 0, operations: 0, bytes: 0 };
+    for (const amount of ["seconds", "operations", "bytes"]) total[amount] += step[amount];
+    totals.set(step.kernel, Object.assign(total, { copies: total.copies + 1 }));
+  }
+  return [...totals.values()];
+}
+
 let listed = stages;
+let chosen = null;
 
 function list() {
-  const wanted = byId("filter").value.toLowerCase();
-  const isByTime = byId("order").value === "time";
+  const [wanted, order] = [byId("filter").value.toLowerCase(), byId("order").value];
   const text = (stage) => [stage.title, stage.kernel, stage.results, stage.sources].join(" ").toLowerCase();
   listed = stages.filter((stage) => text(stage).includes(wanted));
-  if (isByTime) listed.sort((a, b) => b.seconds - a.seconds);
-  byId("stages").tBodies[0].replaceWith(html("tbody", {}, listed.map((stage) => rows[stage.number])));
-  byId("graph").style.display = wanted || isByTime ? "none" : "";
+  const share = ceilings ? `, ${percent(sum(listed, (stage) => stage.seconds) / (totalSeconds || 1))} of the time` : "";
+  byId("count").textContent = wanted ? `${listed.length} of ${stages.length} steps${share}` : "";
+  if (order === "kernel") listed = totalsByKernel(listed);
+  if (order !== "program") listed.sort((a, b) => b.seconds - a.seconds);
+  byId("stages").tBodies[0].replaceWith(html("tbody", {}, listed.map(rowOf)));
+  byId("graph").style.display = wanted || order !== "program" ? "none" : "";
+  if (chosen) choose(chosen);
 }
 
 // The chosen step.
 
-let chosen = null;
 let codeShown = "HLO";
 
 function whyApart(stage) {
@@ -121,15 +135,14 @@ function showDetail(stage) {
 function choose(stage) {
   chosen = stage;
   document.querySelectorAll(".chosen").forEach((node) => node.classList.remove("chosen"));
-  rows.forEach((row) => row.classList.toggle("chosen", row === rows[stage.number]));
-  const related = ["stage", "from", "to"].map((name) => `svg [data-${name}="${stage.number}"]`);
+  const related = ["stage", "from", "to"].map((name) => `:is(svg, tbody) [data-${name}="${stage.number}"]`);
   document.querySelectorAll(related.join()).forEach((node) => node.classList.add("chosen"));
   showDetail(stage);
 }
 
 function reveal(stage) {
   choose(stage);
-  rows[stage.number].scrollIntoView({ block: "nearest" });
+  document.querySelector("tr.chosen")?.scrollIntoView({ block: "nearest" });
 }
 
 // Charts.
@@ -182,7 +195,8 @@ function drawBuffers() {
 function drawRoofline() {
   if (!ceilings) return byId("roofline-note").append("The program was not run, so there is no profile.");
   const [flops, bandwidth] = [ceilings.flops / 1e9, ceilings.bandwidth / 1e9];
-  byId("roofline-note").append(`Measured here: ${digits(flops)} GFLOP/s in f32, ${digits(bandwidth)} GB/s from memory.`);
+  const measured = `Measured here: ${digits(flops)} GFLOP/s in f32, ${digits(bandwidth)} GB/s from memory.`;
+  byId("roofline-note").append(`${measured} A step whose data is in a cache can lie above the slope.`);
   const busy = stages.filter((stage) => stage.operations && stage.bytes && stage.seconds > 0);
   const intensity = (stage) => stage.operations / stage.bytes;
   const speed = (stage) => stage.operations / stage.seconds / 1e9;
@@ -208,8 +222,9 @@ function showPasses() {
     });
     const counts = `${pass.before} → ${pass.after} instructions (−${pass.removed.total} +${pass.added.total})`;
     const outcome = changes.length ? counts : pass.changed ? "changed only order or attributes" : "no change";
-    const heading = `${pass.name.padEnd(18)}${duration(pass.seconds).padStart(9)}   ${outcome}`;
-    byId("passes").append(html("details", {}, html("summary", {}, heading), changes));
+    const heading = `${pass.name.padEnd(24)}${duration(pass.seconds).padStart(9)}   ${outcome}`;
+    const opening = html("details", {}, html("summary", {}, heading), changes);
+    byId("passes").append(changes.length ? opening : html("p", { class: "note" }, heading));
   }
 }
 
@@ -222,10 +237,10 @@ document.addEventListener("click", ({ target }) => {
   }
 });
 byId("list").addEventListener("keydown", (event) => {
-  const next = listed[listed.indexOf(chosen) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
+  const next = listed[listed.findIndex((x) => x.number === chosen.number) + { ArrowDown: 1, ArrowUp: -1 }[event.key]];
   if (next) {
     event.preventDefault();
-    reveal(next);
+    reveal(stages[next.number]);
   }
 });
 byId("filter").addEventListener("input", list);

@@ -1,7 +1,7 @@
 """Measures the most that this machine's threads can compute and read, with two kernels that do nothing else."""
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from time import perf_counter
 from typing import NamedTuple
 
@@ -20,10 +20,12 @@ _TASKS = 1024
 _CHAINS = 12
 """Independent sums: enough to hide the latency of two FMA units, and few enough for 16 registers."""
 
-_ROUNDS = 2048
+_ROUNDS_PER_THREAD = 256
+"""About a millisecond, so that even on a busy machine some try runs undisturbed."""
+
 _TASK_BYTES = 256 << 10
 _STREAMS = 4
-_TRIES = 5
+_LEAST_TRIES, _LEAST_SECONDS = 5, 0.05
 
 
 class Ceilings(NamedTuple):
@@ -42,16 +44,17 @@ def ceilings(allocate: Allocate) -> Ceilings:
 @cache
 def _measured(threads: int, allocate: Allocate) -> Ceilings:
     memory = np.ones(_TASKS * _TASK_BYTES // 4, np.float32)
-    computing, ticks = _best_time(_emit_multiply_adds, memory.ctypes.data, allocate)
+    rounds = _ROUNDS_PER_THREAD * threads
+    computing, ticks = _best_time(partial(_emit_multiply_adds, rounds), memory.ctypes.data, allocate)
     reading, _ = _best_time(_emit_reads, memory.ctypes.data, allocate)
-    operations = 2 * host().lanes(4) * _CHAINS * _ROUNDS * _TASKS
+    operations = 2 * host().lanes(4) * _CHAINS * rounds * _TASKS
     return Ceilings(threads, operations / computing, memory.nbytes / reading, ticks / computing)
 
 
-def _emit_multiply_adds(frame: Frame, vector: Type) -> list[Value]:
+def _emit_multiply_adds(rounds: int, frame: Frame, vector: Type) -> list[Value]:
     code = frame.code
     one = code.load(vector, frame.pointers[0])
-    with code.loop(0, _ROUNDS, carry=[constant(vector, k) for k in range(_CHAINS)]) as loop:
+    with code.loop(0, rounds, carry=[constant(vector, k) for k in range(_CHAINS)]) as loop:
         loop.carried[:] = [code.intrinsic("fmuladd", one, one, total) for total in loop.carried]
     return loop.carried
 
@@ -82,4 +85,7 @@ def _best_time(emit: Callable[[Frame, Type], list[Value]], address: int, allocat
         program.run([address], [], [], profile.ctypes.data)
         return perf_counter() - start, int(profile[0])
 
-    return min(timed() for _ in range(_TRIES))
+    tries, end = [timed() for _ in range(_LEAST_TRIES)], perf_counter() + _LEAST_SECONDS
+    while perf_counter() < end:
+        tries.append(timed())
+    return min(tries)
