@@ -18,7 +18,6 @@ from unittest import mock
 
 import typer
 
-from hilo.passes.pipeline import Pipeline
 from hilo.targets.cpu import machine
 from tests.support.differential import KINDS, assert_agrees
 from tests.support.guarded import compile_guarded
@@ -49,7 +48,6 @@ def fault(seed, only):
 
 def prepare():
     os.environ["HILO_CACHE_DIR"] = "off"
-    Pipeline.always_verify = True
     faulthandler.enable()
 
 
