@@ -7,6 +7,7 @@ weights, and the cache holds none; so object code is also kept, keyed by its LLV
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from hilo import settings
 from hilo.hlo import ops
 from hilo.hlo.module import Module
 from hilo.hlo.text.printer import print_module
@@ -14,11 +15,12 @@ from hilo.passes.collector import collector_paused
 from hilo.runtime import release
 from hilo.runtime.disk_cache import DiskCache, disk_cache
 from hilo.runtime.metrics import COUNTERS
-from hilo.runtime.native import Native, digest, has_own_constants, setting_of
+from hilo.runtime.native import Native, code_in, code_members, digest, has_own_constants, setting_of
 from hilo.runtime.progress import Progress
 from hilo.runtime.weights import bytes_of, weights_of, without_weights
 from hilo.targets.cpu.code import jit
-from hilo.targets.cpu.launch.launcher import launcher
+from hilo.targets.cpu.code.llvm import Unit
+from hilo.targets.cpu.launch.launcher import CORES, launcher
 from hilo.targets.cpu.target import CpuTarget
 
 if TYPE_CHECKING:
@@ -73,7 +75,7 @@ def compile_module(
         progress.stage = "writing kernels"
         steps = Steps(program, target.machine, step_by_step=passes is not None)
         progress.stage = "generating machine code"
-        image = steps.image(_object_code(str(steps.unit), target))
+        image = steps.image(_object_code(steps.unit, target))
     constants = [bytes_of(literal.array) for literal in program.constants]
     return Compiled(Native(image, constants, setting_of(module, target.machine), launcher().code), steps)
 
@@ -82,15 +84,14 @@ def usable_cache() -> DiskCache | None:
     return disk_cache() if release.is_as_imported() else None
 
 
-def _object_code(text: str, target: CpuTarget) -> bytes:
-    if not (cache := usable_cache()):
-        return jit.object_code(text, target.machine)
-    key = digest("object", release.fingerprint(), repr(target.machine), text)
-    if members := cache.get(key):
+def _object_code(unit: Unit, target: CpuTarget) -> list[bytes]:
+    cache, key = usable_cache(), digest("object", release.fingerprint(), repr(target.machine), str(unit))
+    if cache and (members := cache.get(key)):
         COUNTERS.record_cache_hit()
-        return bytes(members["code.o"])
-    code = jit.object_code(text, target.machine)
-    cache.put(key, {"code.o": code})
+        return code_in(members)
+    code = jit.object_files(unit, target.machine, settings.num_threads() or CORES)
+    if cache:
+        cache.put(key, code_members(code))
     return code
 
 

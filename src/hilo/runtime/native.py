@@ -44,7 +44,7 @@ class Native(NamedTuple):
             names.append(name)
         return {
             SETTING: self.setting.encode(),
-            "native/code.o": self.image.code,
+            **code_members(self.image.code),
             "native/launcher.o": self.launcher,
             "native/image.json": self.image.to_json().encode(),
             "native/constants.json": json.dumps(names).encode(),
@@ -54,10 +54,18 @@ class Native(NamedTuple):
     @staticmethod
     def from_members(members: Members) -> Native:
         """`members` include the weights."""
-        image = Image.from_json(bytes(members["native/image.json"]), bytes(members["native/code.o"]))
+        image = Image.from_json(bytes(members["native/image.json"]), code_in(members))
         names = json.loads(bytes(members["native/constants.json"]))
         constants = [np.frombuffer(members[name], np.uint8) for name in names]
         return Native(image, constants, str(members[SETTING], "ascii"), bytes(members["native/launcher.o"]))
+
+
+def code_members(code: Sequence[bytes]) -> Members:
+    return {f"native/code/{number}.o": part for number, part in enumerate(code)}
+
+
+def code_in(members: Members) -> list[bytes]:
+    return [bytes(members[name]) for name in sorted(members) if name.startswith("native/code/")]
 
 
 def has_own_constants(members: Members) -> bool:

@@ -77,7 +77,7 @@ def _best_time(emit: Callable[[Frame, Type], list[Value]], address: int, allocat
         frame.code.store(reduce(lambda x, y: frame.code.binary("fadd", x, y), sums), frame.scratch)
     argument, _temporaries, _one, tasks = range(Word.SYMBOLS, Word.SYMBOLS + 4)
     stage = Stage("probe", "probe", tasks, 0, [argument, Word.ZERO, 0], [None])
-    image = Image(jit.object_code(str(unit), machine), [stage], 0, [], 1, 0, [1, _TASKS], 0, [machine.vector_bytes])
+    image = Image([jit.object_code(str(unit), machine)], [stage], 0, [], 1, 0, [1, _TASKS], 0, [machine.vector_bytes])
     program = LoadedProgram(image, [], lambda *call: None, allocate)
 
     def timed() -> tuple[float, int]:

@@ -73,7 +73,7 @@ class Steps:
         self.entries.append(Entry(step, kernel, buffers, exits))
         return self.entries[-1]
 
-    def image(self, code: bytes) -> Image:
+    def image(self, code: list[bytes]) -> Image:
         """`code` is the object code of `unit`. There is a stage for each of `entries`."""
         program = self.program
         counts = len(program.arguments), len(program.results), 1, len(program.constants)

@@ -1,18 +1,24 @@
 """From LLVM text to assembly, object code, and addresses in this process."""
 
+import ctypes
 import itertools
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from hilo.hlo.locks import held_during_forks
+from hilo.targets.cpu.code.llvm import Unit
 from hilo.targets.cpu.machine import Machine, host
 
 STACK_IN_REGISTERS = "while"
 """In a function whose name starts with this, LLVM moves what it can of the stack into registers."""
+
+_PART_LENGTH, _MOST_PARTS = 1 << 16, 8
 
 _library_numbers = itertools.count()
 held_during_forks(llvm.ffi.lib._lock)  # The collector takes this one too, when it unloads code.
@@ -20,15 +26,17 @@ _lock = held_during_forks(threading.Lock())
 
 
 @cache
-def _target_machine(machine: Machine) -> Any:
+def _target_machine(machine: Machine, number: int = 0) -> Any:
+    """Threads that work at once must each use one of their own `number`."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(machine.cpu, machine.features, opt=2, reloc="pic", codemodel="small")
 
 
-def _generate(text: str, machine: Machine, method: str, inline: bool = False) -> Any:
-    with _lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+@contextmanager
+def _module(text: str, machine: Machine, inline: bool = False) -> Iterator[Any]:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
         target = _target_machine(machine)
         module.triple, module.data_layout = machine.triple, str(target.target_data)
         module.verify()
@@ -43,16 +51,42 @@ def _generate(text: str, machine: Machine, method: str, inline: bool = False) ->
                 passes.add_sccp_pass()
                 passes.add_simplify_cfg_pass()
                 passes.run(function, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
-        return getattr(target, method)(module)
+        yield module
 
 
 def assembly(text: str, machine: Machine) -> str:
-    return _generate(text, machine, "emit_assembly")
+    with _lock, _module(text, machine) as module:
+        return _target_machine(machine).emit_assembly(module)
 
 
 def object_code(text: str, machine: Machine, inline: bool = False) -> bytes:
     """`inline` expands the functions marked `alwaysinline`; no general optimiser runs before instruction selection."""
-    return _generate(text, machine, "emit_object", inline)
+    with _lock, _module(text, machine, inline) as module:
+        return _target_machine(machine).emit_object(module)
+
+
+def object_files(unit: Unit, machine: Machine, threads: int) -> list[bytes]:
+    """A large unit is compiled in parts, several at once. The parts do not depend on the number of threads."""
+    texts = list(map(str, unit.parts(_PART_LENGTH, _MOST_PARTS)))
+    if min(len(texts), threads) == 1:
+        return [object_code(text, machine) for text in texts]
+    with _lock, ExitStack() as modules, ThreadPoolExecutor(threads) as pool:
+        jobs = (
+            (_target_machine(machine, number), modules.enter_context(_module(text, machine)))
+            for number, text in enumerate(texts, 1)
+        )
+        return [work.result() for work in [pool.submit(_emit_unlocked, *job) for job in jobs]]
+
+
+def _emit_unlocked(target: Any, module: Any) -> bytes:
+    """`emit_object` without llvmlite's global lock, which LLVM does not need for modules in contexts of their own."""
+    lib = llvm.ffi.lib
+    with llvm.ffi.OutputString() as error:
+        if not (buffer := lib.LLVMPY_TargetMachineEmitToMemory._cfn(target, module, 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(lib.LLVMPY_GetBufferStart(buffer), lib.LLVMPY_GetBufferSize(buffer))
+    lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 @cache

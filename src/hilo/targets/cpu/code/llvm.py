@@ -117,6 +117,17 @@ class Unit:
         header = f"define {result} @{name}({', '.join(map(str, code.parameters))}) #0 {{"
         self.definitions.append("\n".join([header, "start:", *code.prologue, *code.lines, "}"]))
 
+    def parts(self, length: int, most: int) -> list[Unit]:
+        """The same code as units to be compiled apart and linked: at `most` so many, of at least about `length`."""
+        count = min(most, sum(map(len, self.definitions)) // length)
+        if count < 2:
+            return [self]
+        data = [text for text in self.definitions if not text.startswith("define")]
+        functions = sorted((text for text in self.definitions if text.startswith("define")), key=len)
+        headers = [text[: text.index(" #0 {")].replace("define", "declare", 1) for text in functions]
+        shares = ([text if n % count == i else headers[n] for n, text in enumerate(functions)] for i in range(count))
+        return [Unit([*data, *share], self.declarations) for share in shares]
+
     def __str__(self) -> str:
         # Without the width attribute LLVM splits 512-bit vectors in two on CPUs that it deems to prefer that.
         attributes = 'attributes #0 = { nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" }'

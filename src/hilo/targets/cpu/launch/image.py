@@ -37,9 +37,9 @@ class Stage(NamedTuple):
 
 
 class Image(NamedTuple):
-    """`code` is an object file. `derived` are the sizes at the end of the table, of which the first is always 1."""
+    """`code` has object files. `derived` are the sizes at the end of the table, of which the first is always 1."""
 
-    code: bytes
+    code: list[bytes]
     stages: list[Stage]
     first: int | None
     symbols: list[str]
@@ -54,7 +54,7 @@ class Image(NamedTuple):
         return json.dumps({name: value for name, value in self._asdict().items() if name != "code"})
 
     @staticmethod
-    def from_json(text: str | bytes, code: bytes) -> Image:
+    def from_json(text: str | bytes, code: list[bytes]) -> Image:
         fields = json.loads(text)
         return Image(code, [Stage(*stage) for stage in fields.pop("stages")], **fields)
 

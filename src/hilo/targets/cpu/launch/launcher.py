@@ -65,7 +65,7 @@ class Launcher:
             self._openmp, self._teams = self._process.omp_get_max_threads, {}
 
     def team(self) -> Team:
-        threads = self._asked or (self._openmp() if self._openmp else _CORES)
+        threads = self._asked or (self._openmp() if self._openmp else CORES)
         if threads not in self._teams:
             self._teams[threads] = self._new_team(min(threads, settings.MAX_THREADS))
         return self._teams[threads]
@@ -88,7 +88,7 @@ class Launcher:
         return python.PyThread_start_new_thread(entry, ctypes.c_void_p(lock)) != -1
 
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _creating = held_during_forks(threading.Lock())
 _the_launcher: Launcher | None = None
 

@@ -66,7 +66,7 @@ class LoadedProgram:
         parse = cache(call_from_text)
         self.calls = {number: parse(stage.call) for number, stage in enumerate(image.stages) if stage.call}
         names = sorted({stage.kernel for stage in image.stages})
-        self._library = jit.link([image.code], names) if names else {}
+        self._library = jit.link(image.code, names) if names else {}
         self._natives = {number: _native_target(node) for number, node in self.calls.items()}
         self._head = Word.SYMBOLS + len(image.symbols) + image.argument_count + image.result_count + 1
         self._pack_head = struct.Struct(f"{self._head}q").pack
