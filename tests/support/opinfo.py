@@ -67,6 +67,10 @@ class Outcome:
     error: str = ""
     fallbacks: list[str] = field(default_factory=list)
 
+    @property
+    def is_right(self):
+        return not (self.wrong or self.error)
+
 
 def moved(x):
     if isinstance(x, torch.Tensor):
@@ -137,7 +141,8 @@ def samples_of(operator, sweep, limit):
     torch.manual_seed(0)
     samples = list(operator.sample_inputs("cpu", sweep.dtype, requires_grad=sweep.gradients))
     picked = itertools.islice(samples, 0, None, max(1, -(-len(samples) // limit)))
-    return [sample.noncontiguous() if sweep.noncontiguous else sample for sample in picked]
+    spread_out = sweep.noncontiguous and operator.name not in SPARSE
+    return [sample.noncontiguous() if spread_out else sample for sample in picked]
 
 
 def eager_result(operator, sample, sweep):

@@ -1,6 +1,12 @@
-"""Runs the OpInfo sweeps and writes docs/operators.md: `python -m tests.frontends.torch.operator_coverage`."""
+"""Runs the OpInfo sweeps and writes docs/operators.md: `python -m tests.frontends.torch.operator_coverage [JOURNAL]`.
 
+Given a journal, it keeps its outcomes in that file, and runs only the operators that are not yet right there.
+"""
+
+import shelve
+import sys
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -58,7 +64,7 @@ def names(labels):
 
 def summary_row(sweep, target, outcomes):
     outcomes = {name: outcome for name, outcome in outcomes.items() if outcome.samples}
-    right = [outcome for outcome in outcomes.values() if not (outcome.wrong or outcome.error)]
+    right = [outcome for outcome in outcomes.values() if outcome.is_right]
     shares = [f"{n} ({n / len(outcomes):.1%})" for n in (len(right), sum(not outcome.fallbacks for outcome in right))]
     faults = [names(n for n in outcomes if getattr(outcomes[n], fault)) or "none" for fault in ("wrong", "error")]
     return f"| {' | '.join([sweep, target, str(len(outcomes)), *shares, *faults])} |\n"
@@ -82,11 +88,16 @@ def page(results):
     return "".join([introduction, *summary, DIFFERENCES, *fallbacks])
 
 
-def run(name):
-    sweep = opinfo.SWEEPS[name]
-    operators = track(opinfo.operators(sweep).items(), name)
-    return {label: opinfo.check(operator, sweep, opinfo.SAMPLES) for label, operator in operators}
+def run(name, journal):
+    sweep, outcomes = opinfo.SWEEPS[name], {}
+    for label, operator in track(opinfo.operators(sweep).items(), name):
+        key = f"{settings.target()} {name} {label}"
+        if key not in journal or not journal[key].is_right:
+            journal[key] = opinfo.check(operator, sweep, opinfo.SAMPLES)
+        outcomes[label] = journal[key]
+    return outcomes
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page({(name, settings.target()): run(name) for name in opinfo.SWEEPS}))
+    with shelve.open(sys.argv[1]) if sys.argv[1:] else nullcontext({}) as journal:
+        PAGE.write_text(page({(name, settings.target()): run(name, journal) for name in opinfo.SWEEPS}))
