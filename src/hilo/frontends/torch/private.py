@@ -139,7 +139,8 @@ def quiet_fakes() -> Iterator[None]:
 
 
 def fake_mode(shape_env: Any = None) -> FakeTensorMode:
-    mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=False, allow_non_fake_inputs=True)
+    """As with Dynamo's, an ATen operator that has no meta kernel is tried on zeros."""
+    mode = FakeTensorMode(shape_env=shape_env, allow_fallback_kernels=True, allow_non_fake_inputs=True)
     mode.cache_enabled = False  # Plans are cached, so it would mostly miss, and it grows for ever.
     return mode
 
@@ -337,6 +338,16 @@ def device_tensor(storage: torch.UntypedStorage, geometry: Any) -> torch.Tensor:
     return tensor
 
 
+def _row_major_by_swapping(storage: torch.UntypedStorage, geometry: Any) -> torch.Tensor:
+    tensor = _C._acc.create_empty_tensor(geometry.sizes, geometry.dtype)
+    tensor.untyped_storage()._swap_data_ptr_(storage)
+    return tensor
+
+
+row_major_device_tensor = _row_major_by_swapping if hasattr(_C.StorageBase, "_swap_data_ptr_") else device_tensor
+"""A tensor that takes over a storage's address and size. Swapping them is three times quicker, but new in torch."""
+
+
 def cpu_kernel(overload: OpOverload) -> Callable[..., Any]:
     """It runs whatever the tensors' device, which is safe if it never touches an element."""
     return partial(overload._handle.redispatch_boxed, _CPU_KEYS)
@@ -347,9 +358,8 @@ set_storage = cpu_kernel(torch.ops.aten.set_.source_Storage_storage_offset)
 
 def aten_operators_with(*keys: str) -> list[str]:
     """The names, such as `add.Tensor`, of the operators that have a kernel of their own for one of these keys."""
-    names = (name for name in _C._dispatch_get_all_op_names() if name.startswith("aten::"))
-    found = (name for name in names if any(_C._dispatch_has_kernel_for_dispatch_key(name, key) for key in keys))
-    return [name.removeprefix("aten::") for name in found]
+    names = {name for key in keys for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
+    return sorted(name.removeprefix("aten::") for name in names if name.startswith("aten::"))
 
 
 def aten_operator(name: str) -> OpOverload:
@@ -362,6 +372,16 @@ def returns_view(name: str) -> bool:
     packet, _, overload = name.partition(".")
     infos = (argument.alias_info for argument in _C._get_schema(f"aten::{packet}", overload).arguments[:1])
     return any(info and not info.is_write for info in infos)
+
+
+_PLAIN_KEYS = (
+    _C.DispatchKeySet(_Key.PrivateUse1).add(_Key.AutogradPrivateUse1).add(_Key.ADInplaceOrView).add(_Key.BackendSelect)
+).raw_repr()
+
+
+def is_plain_call(keys: Any) -> bool:
+    """Whether nothing lies between autograd and the device: no mode, subclass, transform or lazy conjugation."""
+    return not keys.raw_repr() & ~_PLAIN_KEYS
 
 
 def is_forward_mode_on() -> bool:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from hilo.frontends.torch import private
-from hilo.frontends.torch.device.cells import CELLS
 from hilo.frontends.torch.device.lazy import LazyRecorder
 from hilo.frontends.torch.device.libraries import adapt_libraries
 from hilo.frontends.torch.device.storage import NAME, is_on_device
+from hilo.frontends.torch.device.substitutes import SUBSTITUTES
 from hilo.frontends.torch.device.transfers import TRANSFERS, require_index
 from hilo.frontends.torch.lowerings import LOWERINGS
 from hilo.frontends.torch.recording.operators import Operator, operator_of, tensors_in
@@ -44,11 +44,12 @@ def register_kernels(recorder: LazyRecorder, aten: torch.library.Library, everyt
         name = overload.name().removeprefix("aten::")
         if name in composites and name not in offered and not operator_of(overload).is_view:
             aten.impl(name, named(name), private.DEVICE_KEY)
-            aten.impl(name, _whole_unless_differentiated(operator_of(overload)), private.AUTOGRAD_KEY)
+            whole = _whole_unless_differentiated(operator_of(overload), kernel_of(overload))
+            aten.impl(name, whole, private.AUTOGRAD_KEY, with_keyset=True)
 
     for key in (private.DEVICE_KEY, private.AUTOGRAD_KEY):
-        for name, cell in CELLS.items():
-            aten.impl(name, private.hidden_from_dynamo(cell), key)
+        for name, substitute in SUBSTITUTES.items():
+            aten.impl(name, private.hidden_from_dynamo(substitute), key)
         # With this, `module.to()` keeps its parameters and only changes their data, so tied ones stay tied.
         aten.impl("_has_compatible_shallow_copy_type", _may_swap_data, key)
     # Once there is an accelerator, a DataLoader asks it for pinned memory. Any memory will do.
@@ -105,16 +106,16 @@ def _kernel(recorder: LazyRecorder, operator: Operator) -> Kernel:
     return record_write if 0 in operator.written else record
 
 
-def _whole_unless_differentiated(operator: Operator) -> Kernel:
+def _whole_unless_differentiated(operator: Operator, record: Kernel) -> Kernel:
     """Autograd has formulas only for the parts of a composite operator; otherwise it is better recorded whole."""
 
     @private.hidden_from_dynamo
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         assert operator.implicit_kernel
         tracked = torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in([*args, *kwargs.values()]))
         if tracked or private.is_forward_mode_on():
             return operator.implicit_kernel(*args, **kwargs)
         with private.below_autograd():
-            return operator.overload(*args, **kwargs)
+            return record(args, kwargs) if private.is_plain_call(keys) else operator.overload(*args, **kwargs)
 
     return kernel

@@ -7,7 +7,6 @@ import threading
 import weakref
 from collections.abc import Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -103,8 +102,7 @@ class LazyRecorder(Recorder):
         """A tensor that holds nothing yet, and so is on no tape."""
         is_plain = geometry.dtype in HLO_DTYPES
         whole = geometry if is_plain else Geometry.contiguous(torch.uint8, [geometry.byte_end])
-        size: Any = geometry.byte_end
-        return private.device_tensor(self._addresses.new_storage(Storage(whole), size), geometry)
+        return self._addresses.new_tensor(Storage(whole), geometry)
 
     def replace_memory(self, tensor: Tensor, memory: Tensor) -> Tensor:
         """Give new contents to a tensor's storage: all of those of `memory`, which nothing else may use."""
@@ -132,8 +130,7 @@ class LazyRecorder(Recorder):
 
     def new_tensor(self, storage: Storage) -> Tensor:
         self._on_tape.append(weakref.ref(storage))
-        geometry = storage.geometry
-        return private.device_tensor(self._addresses.new_storage(storage, _byte_end(geometry)), geometry)
+        return self._addresses.new_tensor(storage, storage.geometry)
 
     def view(self, operator: Operator, values: Sequence[Any]) -> Any:
         return run_in_eager(self, operator, values)  # ATen's own views never get this far.
@@ -174,6 +171,3 @@ class LazyRecorder(Recorder):
         self.require_compatible(tensor, operator)
         copy = tensor.detach().clone(memory_format=torch.contiguous_format)
         return Storage(Geometry.of(copy), copy), Geometry.of(copy)
-
-
-_byte_end: Any = lru_cache(1 << 14)(Geometry.byte_end.fget)  # type: ignore[attr-defined]

@@ -18,6 +18,7 @@ from hilo.frontends.torch.memory import allocator
 from hilo.frontends.torch.recording.programs import Program
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import Replay, Tape
+from hilo.passes.collector import collector_paused
 from hilo.runtime.cache import BoundedCache
 
 _TAPES_KEPT = 256
@@ -72,6 +73,7 @@ class Programs:
         inputs, scalars = [tape.inputs[slot].data_ptr() for slot in slots], [tape.scalars[i] for i in program.scalars]
         return results, program.run(inputs, scalars, list(map(Tensor.data_ptr, results)), call.sizes)
 
+    @collector_paused()
     def _find(
         self, tape: Tape, wanted: Sequence[Wanted], cut: str, source: Location | None
     ) -> tuple[_Compiled, Mapping[str, int]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -64,11 +66,19 @@ class Addresses:
     def __init__(self) -> None:
         self._next, self._device = 0, torch.device(NAME, 0)
 
-    def new_storage(self, storage: Storage, size: int) -> DeviceStorage:
-        made = private.new_storage(self._FIRST + self._next, self._device, size)
-        made.__class__, made.hilo = DeviceStorage, storage
+    def new_tensor(self, storage: Storage, geometry: Geometry) -> Tensor:
+        size, make = _size_and_maker(geometry)
+        tensor = make(private.new_storage(self._FIRST + self._next, self._device, size), geometry)
         self._next = (self._next + (size | 63) + 1) % self._SPAN
-        return made
+        own: Any = tensor.untyped_storage()
+        own.__class__, own.hilo = DeviceStorage, storage
+        return tensor
+
+
+@lru_cache(1 << 14)
+def _size_and_maker(geometry: Geometry) -> tuple[Any, Callable[..., Tensor]]:
+    is_row_major = geometry.count and geometry == Geometry.contiguous(geometry.dtype, geometry.sizes)
+    return geometry.byte_end, private.row_major_device_tensor if is_row_major else private.device_tensor
 
 
 def bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -1,6 +1,7 @@
 """The operators that deal in memory rather than values: allocating, resizing, and copying to and from the device."""
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -18,15 +19,20 @@ aten: Any = torch.ops.aten
 
 
 def empty(recorder: LazyRecorder, size: Sequence[int], **options: Any) -> Tensor:
-    return recorder.blank(_geometry(aten.empty.memory_format, size, **options))
+    return recorder.blank(_geometry(aten.empty.memory_format, tuple(size), **options))
 
 
 def empty_strided(recorder: LazyRecorder, size: Sequence[int], stride: Sequence[int], **options: Any) -> Tensor:
-    return recorder.blank(_geometry(aten.empty_strided.default, size, stride, **options))
+    return recorder.blank(_geometry(aten.empty_strided.default, tuple(size), tuple(stride), **options))
 
 
 def _geometry(factory: Any, *args: Any, device: Any = None, pin_memory: Any = None, **options: Any) -> Geometry:
     require_index(device)
+    return _geometry_on_meta(factory, *args, **options | {"dtype": options.get("dtype") or torch.get_default_dtype()})
+
+
+@lru_cache(1 << 10)
+def _geometry_on_meta(factory: Any, *args: Any, **options: Any) -> Geometry:
     with private.below_modes():
         return Geometry.of(factory(*args, device="meta", **options))
 
@@ -40,11 +46,15 @@ def copy(recorder: LazyRecorder, destination: Tensor, source: Tensor, non_blocki
     if not is_on_device(destination):
         return destination.copy_(recorder.memory_of(source, "a tensor was copied from the device"))
     if not is_on_device(source):
-        geometry = Geometry.of(destination)
-        if geometry.is_dense and not geometry.offset and geometry.byte_end == storage_of(destination).geometry.byte_end:
-            return recorder.replace_memory(destination, allocator(geometry)().copy_(source))
+        if allocate := _allocator_if_whole(Geometry.of(destination), storage_of(destination).geometry):
+            return recorder.replace_memory(destination, allocate().copy_(source))
         source = source.to(destination.device, destination.dtype)
     return recorder.call(operator_of(aten.copy_.default), [destination, source, False])
+
+
+@lru_cache(1 << 10)
+def _allocator_if_whole(part: Geometry, whole: Geometry) -> Callable[[], Tensor] | None:
+    return allocator(part) if part.is_dense and not part.offset and part.byte_end == whole.byte_end else None
 
 
 def copy_from(recorder: LazyRecorder, source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
@@ -58,7 +68,7 @@ def item(recorder: LazyRecorder, tensor: Tensor) -> Any:
 def resize(recorder: LazyRecorder, tensor: Tensor, size: Sequence[int], **options: Any) -> Tensor:
     if list(tensor.shape) == list(size) and options.get("memory_format") is None:
         return tensor
-    geometry = _geometry(aten.empty.memory_format, size, dtype=tensor.dtype, **options)
+    geometry = _geometry(aten.empty.memory_format, tuple(size), dtype=tensor.dtype, **options)
     geometry = geometry._replace(offset=int(tensor.storage_offset()))
     old: Any = tensor.untyped_storage()
     if geometry.byte_end > old.nbytes():

@@ -16,8 +16,8 @@ from hilo.frontends.torch.dynamo.gradients import Recompute, Training
 from hilo.frontends.torch.dynamo.graph import Graph, picker
 from hilo.frontends.torch.dynamo.sharing import Group, by_storage, overlapping
 from hilo.frontends.torch.dynamo.trace import Trace
-from hilo.frontends.torch.recording.recorder import refuse_if_strict
-from hilo.frontends.torch.tracing.tracer import RANDOM_KEY, Untraceable
+from hilo.frontends.torch.recording.recorder import Untraceable, refuse_if_strict
+from hilo.frontends.torch.tracing.tracer import RANDOM_KEY
 from hilo.passes.collector import collector_paused
 from hilo.runtime.cache import BoundedCache
 from hilo.runtime.metrics import COUNTERS

@@ -72,7 +72,7 @@ class Training:
                     tensors=[*self._saved, *tangents],
                     scalars=trace.tracer.replay.scalars,
                     results=[value for value, _ in gradients.values()],
-                    constants=trace.constants,
+                    constants=trace.constants | trace.tracer.constants(),
                     effects=effects,
                     symbols=trace.symbols.used,
                     target=trace.graph.placement.target,

@@ -13,8 +13,9 @@ from hilo.frontends.torch.dynamo.graph import Graph
 from hilo.frontends.torch.dynamo.sharing import Group
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.plans import is_supported
+from hilo.frontends.torch.recording.recorder import Untraceable
 from hilo.frontends.torch.recording.tape import storage_of
-from hilo.frontends.torch.tracing.tracer import Tracer, Untraceable
+from hilo.frontends.torch.tracing.tracer import Tracer
 from hilo.hlo.module import Instruction
 
 

@@ -14,8 +14,9 @@ from hilo.frontends.torch.dynamo.graph import Graph
 from hilo.frontends.torch.dynamo.inputs import Inputs
 from hilo.frontends.torch.dynamo.outputs import Outputs
 from hilo.frontends.torch.dynamo.sharing import Group
+from hilo.frontends.torch.recording.recorder import Untraceable
 from hilo.frontends.torch.recording.symbols import Symbols
-from hilo.frontends.torch.tracing.tracer import Tracer, Untraceable, constant
+from hilo.frontends.torch.tracing.tracer import Tracer, constant
 from hilo.hlo.dims import NeedsConcreteSize
 
 

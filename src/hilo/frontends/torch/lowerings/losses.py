@@ -66,7 +66,8 @@ def huber_backward(c: Context, grad: Array, x: Array, target: Array, reduction: 
 
 @lowering(aten.soft_margin_loss)
 def soft_margin(c: Context, x: Array, target: Array, reduction: int) -> Array:
-    return _reduced((-x.widened() * target).exp().log1p(), reduction)
+    growth = x.like((-x.widened() * target).exp())  # Eager overflows here.
+    return _reduced(growth.widened().log1p(), reduction)
 
 
 @lowering(aten.soft_margin_loss_backward)

@@ -1,4 +1,4 @@
-"""Meta kernels, given the arguments as one list, for where torch has none or has one that pins symbolic sizes."""
+"""Meta kernels, given the arguments as one list, where torch's is missing, slow, or pins symbolic sizes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,7 +22,35 @@ def _like_nearest(nearest: Any, arguments: Sequence[Any]) -> torch.Tensor:
     return nearest(x, size, *scales)
 
 
+def _is_plain_batch(x: torch.Tensor, *channelwise: torch.Tensor | None) -> bool:
+    """Whether batch norm is sure to take these. torch's meta kernel works the whole formula through, slowly."""
+    is_plain = x.dtype is torch.float32 and x.dim() > 1 and x.is_contiguous() and x.numel() > 0
+    return is_plain and all(y is not None and (y.dtype, y.shape) == (x.dtype, x.shape[1:2]) for y in channelwise)
+
+
+def _native_batch_norm(arguments: Sequence[Any]) -> Any:
+    x, *channelwise, training, _momentum, _eps = arguments
+    if not _is_plain_batch(x, *channelwise):
+        return aten.native_batch_norm.default(*arguments)
+    return x.new_empty(x.shape), *(x.new_empty(x.shape[1] if training else 0) for _ in range(2))
+
+
+def _batch_norm(arguments: Sequence[Any]) -> Any:
+    x = arguments[0]
+    return x.new_empty(x.shape) if _is_plain_batch(*arguments[:5]) else aten.batch_norm.default(*arguments)
+
+
+def _native_batch_norm_backward(arguments: Sequence[Any]) -> Any:
+    grad, x, weight, *_, wanted = arguments
+    if not (_is_plain_batch(x, weight) and _is_plain_batch(grad) and all(wanted)):
+        return aten.native_batch_norm_backward.default(*arguments)
+    return tuple(y.new_empty(y.shape) for y in (x, weight, weight))
+
+
 META_KERNELS: dict[Any, Callable[[Sequence[Any]], Any]] = {
+    aten.batch_norm.default: _batch_norm,
+    aten.native_batch_norm.default: _native_batch_norm,
+    aten.native_batch_norm_backward.default: _native_batch_norm_backward,
     aten.fractional_max_pool3d_backward.default: _like_the_input,
     aten.multi_margin_loss_backward.default: _like_the_input,
     aten._fused_sgd.default: partial(_like_the_lists, 3),

@@ -9,6 +9,7 @@ from hilo.frontends.torch.lowerings.context import Context
 from hilo.frontends.torch.lowerings.table import aten, decline_if, lowering
 from hilo.hlo import ops
 from hilo.hlo.dtypes import DType
+from hilo.hlo.op import other_dimensions
 
 Labels: TypeAlias = Sequence[Hashable]
 
@@ -119,6 +120,27 @@ def einsum(c: Context, equation: str, arrays: list[Array]) -> Array:
     if not arrow:
         output = "..." + "".join(sorted(n for n in inputs if n.isalpha() and inputs.count(n) == 1))
     return contract(arrays[0], left, arrays[1], right, _einsum_labels(output, c.result.rank))
+
+
+@lowering(aten._trilinear)
+def trilinear(
+    c: Context,
+    x: Array,
+    y: Array,
+    z: Array,
+    x_lacks: list[int],
+    y_lacks: list[int],
+    z_lacks: list[int],
+    summed: list[int],
+) -> Array:
+    """A sum over the product of three arrays, each of which lacks some of the axes."""
+    _require_one_type(x, y, z)
+    rank = x.rank + len(x_lacks)
+    first, second, third, kept = (
+        other_dimensions(rank, (d % rank for d in axes)) for axes in (x_lacks, y_lacks, z_lacks, summed)
+    )
+    middle = [d for d in range(rank) if d in (*first, *second) and d in (*third, *kept)]
+    return contract(contract(x, first, y, second, middle), middle, z.widened(), third, kept)
 
 
 @lowering(aten.bilinear)

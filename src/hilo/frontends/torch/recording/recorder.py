@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,8 +26,17 @@ from hilo.hlo.dims import hint
 
 _PLANS_KEPT = 1 << 15
 _LISTS = (list, tuple, torch.Size)
-_NUMBERS = (int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool)
+_NUMBERS = frozenset([int, float, bool, complex, torch.SymInt, torch.SymFloat, torch.SymBool])
 _UNPLANNED: Any = object()
+_exact = lru_cache(1 << 10)(Exact)
+
+
+class Untraceable(UnsupportedError):
+    """The function's operators are not the same from call to call, or cannot be told from fake tensors."""
+
+    def __init__(self, culprit: str, why: str, at: Location | None) -> None:
+        super().__init__(f"hilo cannot compile {culprit}: {why}.", at=at)
+        self.culprit = culprit
 
 
 class Recorder(ABC):
@@ -94,13 +104,12 @@ class Recorder(ABC):
         """All that decides a call's HLO. `varying` holds the positions at which a number need not."""
         description: list[Any] = []
         for position, value in enumerate(values):
-            kind = type(value)
-            if kind in _NUMBERS:
-                value = self.describe_number(value, position in varying, scalars)
-            elif isinstance(value, Tensor):
+            if isinstance(value, Tensor):
                 storage, value = self.locate(value, operator)
                 storages.append(storage)
-            elif isinstance(value, _LISTS):
+            elif type(value) in _NUMBERS:
+                value = self.describe_number(value, position in varying, scalars)
+            elif value is not None and isinstance(value, _LISTS):
                 inner = range(len(value)) if position in varying else ()
                 value = self.describe(operator, value, inner, storages, scalars)
             description.append(value)
@@ -155,6 +164,8 @@ class Recorder(ABC):
             with self.recording():
                 return derivation(operator, values)
         except Exception as error:
+            if isinstance(error, Untraceable) and not operator.written:
+                return NotImplemented  # Its parts read a value, but as a whole it may not need to.
             if isinstance(error, HiloError | MemoryError) or is_from_program(error):
                 raise
             return NotImplemented  # Eager will say what is wrong with the call, if anything is.
@@ -220,7 +231,7 @@ def refuse_if_strict(cause: str, at: Location | None) -> None:
 
 
 def exactly(number: complex) -> Hashable:
-    return number if type(number) is int else Exact(type(number), repr(number))
+    return number if type(number) is int else _exact(type(number), repr(number))
 
 
 def _refuse_partial_overlap(plan: Plan, storages: Sequence[Storage]) -> None:

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hilo.errors import Location, UnsupportedError
+from hilo.errors import Location
 from hilo.frontends.torch import private
 from hilo.frontends.torch.memory import as_array, view_of, whole_storage
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.operators import Operator, operator_of, tensors_in
 from hilo.frontends.torch.recording.plans import Plan, Varying, is_supported
 from hilo.frontends.torch.recording.programs import needed, substitute
-from hilo.frontends.torch.recording.recorder import Recorder, exactly, refuse_if_strict
+from hilo.frontends.torch.recording.recorder import Recorder, Untraceable, exactly, refuse_if_strict
 from hilo.frontends.torch.recording.sources import calling_line
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import OFF_TAPE, Replay, Storage, storage_of
@@ -32,14 +32,6 @@ aten: Any = torch.ops.aten
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
 RANDOM_KEY = object()
 """Among the tape's scalars, stands for a number to be drawn at each call."""
-
-
-class Untraceable(UnsupportedError):
-    """The function's operators are not the same from call to call, or cannot be told from fake tensors."""
-
-    def __init__(self, culprit: str, why: str, at: Location | None) -> None:
-        super().__init__(f"hilo cannot compile {culprit}: {why}.", at=at)
-        self.culprit = culprit
 
 
 class _Mode(private.PlainDispatchMode):

@@ -1,5 +1,9 @@
-"""The fused cells that torch's recurrent layers call on every device but the CPU, as ordinary operators."""
+"""Operators that the device answers with other ones, which autograd sees."""
 
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 
 
@@ -29,5 +33,11 @@ def gru_cell(
     return candidate + keep * (hidden - candidate), candidate
 
 
-CELLS = {"_thnn_fused_lstm_cell": lstm_cell, "_thnn_fused_gru_cell": gru_cell}
-"""The last result of each is a workspace, which nothing reads."""
+SUBSTITUTES: dict[str, Callable[..., Any]] = {
+    # Recurrent layers call these on every device but the CPU. The last result is a workspace, which nothing reads.
+    "_thnn_fused_lstm_cell": lstm_cell,
+    "_thnn_fused_gru_cell": gru_cell,
+    # The device holds dense tensors only. With this answer, `nn.TransformerEncoder` makes no nested one.
+    "_nested_tensor_from_mask_left_aligned": lambda x, mask: False,
+    "embedding_sparse_backward": lambda *args: torch.ops.aten.embedding_dense_backward(*args),
+}
