@@ -10,14 +10,16 @@ from hilo.hlo.module import Module
 from hilo.hlo.op import OPS
 from hilo.hlo.text.parser import parse_module
 
-_COMPUTATIONS = """
-sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }
-above { a = f32[] parameter(0)  b = f32[] parameter(1)  c = compare(a, b), direction=GT }
-double { a = f32[3,4] parameter(0)  c = add(a, a) }
-square { a = f32[3,4] parameter(0)  c = multiply(a, a) }
-small { a = f32[3,4] parameter(0)  z = f32[] constant(0)  m = multiply(a, a)
-        s = reduce(m, z), dimensions={0,1}, to_apply=sum  l = f32[] constant(900)  c = compare(s, l), direction=LT }
-"""
+_COMPUTATIONS = {
+    "sum": "sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }\n",
+    "above": "above { a = f32[] parameter(0)  b = f32[] parameter(1)  c = compare(a, b), direction=GT }\n",
+    "double": "double { a = f32[3,4] parameter(0)  c = add(a, a) }\n",
+    "square": "square { a = f32[3,4] parameter(0)  c = multiply(a, a) }\n",
+    "small": """sum { a = f32[] parameter(0)  b = f32[] parameter(1)  c = add(a, b) }
+        small { a = f32[3,4] parameter(0)  z = f32[] constant(0)  m = multiply(a, a)
+        s = reduce(m, z), dimensions={0,1}, to_apply=sum  l = f32[] constant(900)
+        c = compare(s, l), direction=LT }\n""",
+}
 _PARAMETERS = {
     **dict.fromkeys("xy", "f32[3,4]"),
     **dict.fromkeys("ij", "s32[3,4]"),
@@ -38,7 +40,7 @@ _SEND = f"""{_TOKEN}a = send(x, t), channel_id=1, is_host_transfer=true
 _RECV = f"""{_TOKEN}a = (f32[4], u32[], token[]) recv(t), channel_id=2, is_host_transfer=true
     b = recv-done(a), channel_id=2, is_host_transfer=true"""
 _BEGUN = "a = begin-all-reduce(x), to_apply=sum  r = f32[3,4] end-all-reduce(a)"
-NOT_IN_XLA = ("begin-all-reduce", "end-all-reduce")
+NOT_IN_XLA = ("begin-all-reduce", "end-all-reduce", "dft")
 _MATRIX = "a = f32[2,2] constant({{4, 1}, {1, 3}})\n"
 
 EXAMPLES = {
@@ -90,6 +92,7 @@ EXAMPLES = {
         r = reduce(d, zero), dimensions={0}, to_apply=sum""",
     "dynamic-slice": "a = u8[] convert(k)  r = dynamic-slice(x, k, a), dynamic_slice_sizes={2,1}",
     "dynamic-update-slice": "a = f32[2,2] reshape(v)  r = dynamic-update-slice(x, a, k, k)",
+    "dft": "a = f32[1,1,3,4] reshape(x)  r = dft(a), length=6, sign=-1, frequencies=4",
     "fft": "r = fft(x), fft_type=RFFT, fft_length={3,4}",
     "fusion": "r = fusion(x), kind=kLoop, calls=square",
     "gather": """r = gather(x, rows), offset_dims={1}, collapsed_slice_dims={}, start_index_map={1}, index_vector_dim=1,
@@ -142,14 +145,21 @@ EXAMPLES = {
 }
 
 
-def example(name):
+def example(name, dtype="f32"):
+    """With another `dtype` in place of f32, the op may refuse it."""
     assert name in EXAMPLES, f"Add an example of {name} to {__file__}."
     text = EXAMPLES[name]
     used = [word for word in _PARAMETERS if re.search(rf"[(, ]{word}[,)]", text)]
     parameters = "".join(f"{word} = {_PARAMETERS[word]} parameter({number})\n" for number, word in enumerate(used))
-    module = parse_module(_COMPUTATIONS + parameters + text)
+    computations = "".join(lines for word, lines in _COMPUTATIONS.items() if re.search(rf"\b{word}\b", text))
+    module = parse_module(_in_type(computations + parameters + text, dtype))
     assert any(node.op.name == name for node in module.instructions)
     return module
+
+
+def _in_type(text, dtype):
+    spelled = {"pred": "constant(false)", "c64": "constant((0, 0))", "c128": "constant((0, 0))"}
+    return re.sub(r"\bf32\b", dtype, text).replace("constant(0)", spelled.get(dtype, "constant(0)"))
 
 
 def constant_module(array):

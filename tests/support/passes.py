@@ -27,6 +27,9 @@ class PlainTarget:
     cost_model: CostModel = field(default_factory=lambda: CpuTarget().cost_model)
     lowering_passes = ()
 
+    def has_kernel_for(self, instruction):
+        return False
+
     def layout_preference(self, instruction):
         return self.preferences.get(instruction.op.name)
 

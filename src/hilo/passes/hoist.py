@@ -9,7 +9,7 @@ from hilo.hlo.module import Computation, Instruction, Module, post_order
 from hilo.passes.rewrite import CONTROL_FLOW, replay, rewrite, transform
 
 # Other ops cost less to redo inside their readers' kernels than to read from memory.
-_COSTLY = (ops.Contraction, ops.Reduction, ops.Sort, ops.Scatter, ops.Transcendental, ops.Power, ops.Atan2)
+_COSTLY = (ops.Contraction, ops.Reduction, ops.Sort, ops.Dft, ops.Scatter, ops.Transcendental, ops.Power, ops.Atan2)
 _REARRANGING = (ops.View, ops.BitcastConvert, ops.Concatenate, ops.Pad, ops.DynamicOp, ops.Gather, ops.GetTupleElement)
 _MOVABLE = (*_COSTLY, *_REARRANGING, ops.Elementwise, ops.Constant, ops.Iota, ops.GetDimensionSize)
 

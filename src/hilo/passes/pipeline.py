@@ -38,7 +38,7 @@ def pipeline(target: Target) -> Pipeline:
         Inline(),
         DropLayouts(),
         ResolveBounds(),
-        Expand(),
+        Expand(target.has_kernel_for),
         SplitComplex(),
         Fixpoint(Simplify(), Dce(), Narrow(), Hoist()),
         BucketAllReduces(),

@@ -42,6 +42,9 @@ class Target(Protocol):
     @property
     def cost_model(self) -> CostModel: ...
 
+    def has_kernel_for(self, instruction: Instruction) -> bool:
+        """Whether the target would rather run this itself than have it expanded into simpler ops."""
+
     def layout_preference(self, instruction: Instruction) -> LayoutPreference | None:
         """Asked of each instruction before any has a layout."""
 

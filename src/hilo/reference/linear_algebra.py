@@ -23,6 +23,13 @@ def fft(step: Step, x: Array) -> Array:
     return convert(getattr(np.fft, _TRANSFORMS[step.op.fft_type])(widen(x), lengths, range(-len(lengths), 0)), dtype)
 
 
+@rule(ops.Dft)
+def dft(step: Step, x: Array) -> Array:
+    op, signal = step.op, widen(x[:, 0]) + (1j * widen(x[:, 1]) if x.shape[1] == 2 else 0)
+    y = np.fft.fft(signal, op.length, 1) if op.sign < 0 else np.fft.ifft(signal, op.length, 1, norm="forward")
+    return convert(np.stack([y.real, y.imag], 1)[:, : op.parts, : op.frequencies] * op.scale, step.node.shape.dtype)
+
+
 @rule(ops.Cholesky)
 def cholesky(step: Step, a: Array) -> Array:
     factor = np.tril(widen(a if step.op.lower else a.mT.conj()))

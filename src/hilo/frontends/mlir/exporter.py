@@ -136,7 +136,9 @@ class _Writer:
     def _row(self, node: Instruction, operands: Sequence[Any], result: Shape | None = None, **extra: Any) -> Any:
         """The op that the table gives."""
         op, result = node.op, result or node.shape
-        if not (row := ROWS.get(type(op))) or (not row.spellings and set(op.attributes) - {*op.from_result}):
+        if not (row := ROWS.get(type(op))):
+            raise UnsupportedError(f"StableHLO has no counterpart of {op.name}, which is hilo's own op.")
+        if not row.spellings and set(op.attributes) - {*op.from_result}:
             raise InternalError(f"The table of MLIR's ops does not describe {op.name}.")
         types = _types(result)
         attributes = {name: value for spelling in row.spellings for name, value in spelling.write(op).items()}

@@ -183,6 +183,7 @@ _WITHOUT_COUNTERPART = (
     ops.Bitcast,
     ops.SendDone,
     ops.RecvDone,
+    ops.Dft,
     ops.BeginAllReduce,
     ops.EndAllReduce,
 )

@@ -2,7 +2,7 @@
 
 from enum import Enum
 
-from hilo.hlo.dims import minimum
+from hilo.hlo.dims import concrete, minimum
 from hilo.hlo.dtypes import DType, Kind
 from hilo.hlo.op import Op
 from hilo.hlo.shape import Dims, Shape
@@ -36,6 +36,28 @@ class Fft(Op, name="fft"):
         if is_real:
             return Shape(DType.sized(Kind.COMPLEX, 2 * x.dtype.bits), spectrum)
         return Shape(x.dtype.component if self.fft_type is FftType.IRFFT else x.dtype, signal)
+
+
+class Dft(Op, name="dft"):
+    """hilo's own step of an `fft`: `scale * sum(x[k] * exp(sign * 2πi * j * k / length))` for each frequency `j`.
+
+    Signals are real arrays, `[rows, parts, points, columns]`. The parts are the real and the imaginary one, or the real
+    one alone. Points that the operand lacks are zero, and the result has only the first `frequencies` and `parts`.
+    """
+
+    length: int
+    sign: int
+    frequencies: int
+    parts: int = 2
+    scale: float = 1.0
+
+    def infer(self, x: Shape) -> Shape:
+        is_signal = x.dtype in (DType.F32, DType.F64) and x.rank == 4 and x.dims[1] in (1, 2)
+        self.require(is_signal and isinstance(x.dims[2], int), "does not accept {}", x)
+        fits = 0 < concrete(x.dims[2]) <= self.length < 2**31 and 0 < self.frequencies <= self.length
+        self.require(fits, "needs from 1 to `length` points and frequencies")
+        self.require(self.sign in (-1, 1) and self.parts in (1, 2), "needs a sign of 1 or -1, and 1 or 2 parts")
+        return Shape(x.dtype, (x.dims[0], self.parts, self.frequencies, x.dims[3]))
 
 
 class MatrixOp(Op):

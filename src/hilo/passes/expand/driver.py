@@ -1,8 +1,10 @@
 """The table of expansions, and the pass that applies them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.formula import Formula
 from hilo.hlo.module import Computation, Instruction, Module
@@ -30,21 +32,22 @@ def expands(*op_types: type[Op]) -> Callable[[_E], _E]:
     return register
 
 
+@dataclass(frozen=True)
 class Expand:
-    """Afterwards only complex numbers stand between the module and the ops that every target has code for."""
+    """Afterwards only complex numbers stand between the module and the ops that the target has code for."""
 
+    has_kernel_for: Callable[[Instruction], bool] = lambda _: False
     name = "expand"
 
     def __call__(self, module: Module) -> Module:
-        return transform(module, _expand)
+        return transform(module, self._expand)
 
+    def _expand(self, computation: Computation) -> Computation:
+        pending: Container[type[Op]] = RULES
+        while any(type(node.op) in pending and not self.has_kernel_for(node) for node in computation.instructions):
+            computation, pending = rewrite(computation, self._apply_rule), [ops.Dft]  # It may become shorter ones.
+        return fit_combiners(computation)
 
-def _expand(computation: Computation) -> Computation:
-    if any(type(node.op) in RULES for node in computation.instructions):
-        computation = rewrite(computation, _apply_rule)
-    return fit_combiners(computation)
-
-
-def _apply_rule(b: Builder, node: Instruction) -> Instruction | None:
-    rule = RULES.get(type(node.op))
-    return rule(b, node) if rule else None
+    def _apply_rule(self, b: Builder, node: Instruction) -> Instruction | None:
+        rule = RULES.get(type(node.op))
+        return rule(b, node) if rule and not self.has_kernel_for(node) else None

@@ -13,6 +13,7 @@ from hilo.kernel.partition import block_length
 from hilo.targets.cpu.code.frame import FAILED, Frame, Kernel, Word, Workshop, word
 from hilo.targets.cpu.code.jit import STACK_IN_REGISTERS
 from hilo.targets.cpu.code.llvm import I1, I8, I32, I64, PTR, VOID, constant
+from hilo.targets.cpu.fourier import emit_dft
 from hilo.targets.cpu.loops.kernel import emit_loop_kernel
 from hilo.targets.cpu.products.kernel import emit_product_kernel
 from hilo.targets.cpu.products.plan import plan_product
@@ -35,10 +36,12 @@ class Kernels:
         op, buffers = step.instruction.op, len(step.operands) + len(step.results)
         if isinstance(op, ops.Fusion):
             return self._once(op.calls, "fusion", buffers, lambda frame: _emit_fusion(frame, op.calls))
+        shapes = tuple(buffer.shape for buffer in step.operands + step.results)
+        if isinstance(op, ops.Dft):
+            return self._once((op, shapes), "dft", buffers, lambda frame: emit_dft(frame, op, shapes))
         if isinstance(op, ops.Sort):
             from hilo.targets.cpu.sort import emit_sort
 
-            shapes = tuple(buffer.shape for buffer in step.operands + step.results)
             return self._once((op, shapes), "sort", buffers, lambda frame: emit_sort(frame, op, shapes))
         if isinstance(op, ops.CustomCall) and is_native(op.custom_call_target):
             is_long = any(hint(x.shape.byte_size) > _LONG_CALL_BYTES for x in step.operands)

@@ -116,6 +116,6 @@ class Steps:
 
 
 def _call(step: Step) -> str:
-    if isinstance(step, Launch) and not isinstance(step.instruction.op, ops.Fusion | ops.Sort):
+    if isinstance(step, Launch) and not isinstance(step.instruction.op, ops.Fusion | ops.Sort | ops.Dft):
         return call_to_text(step.instruction)
     return ""

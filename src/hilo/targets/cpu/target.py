@@ -29,6 +29,11 @@ class CpuTarget:
     def cost_model(self) -> CpuCostModel:
         return CpuCostModel(self.machine)
 
+    def has_kernel_for(self, instruction: Instruction) -> bool:
+        from hilo.targets.cpu.fourier import suits_kernel
+
+        return isinstance(instruction.op, ops.Dft) and suits_kernel(instruction.op, instruction.operands[0].shape)
+
     def layout_preference(self, instruction: Instruction) -> LayoutPreference | None:
         from hilo.targets.cpu.layouts import preference_of
 

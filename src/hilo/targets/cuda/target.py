@@ -36,6 +36,9 @@ class CudaTarget:
         libraries = [CallLibraries(self.cost_model, self.library_is_faster)] if self.library_is_faster else []
         return RoundProducts(), ShareLongReductions(self.cost_model), *libraries
 
+    def has_kernel_for(self, instruction: Instruction) -> bool:
+        return False
+
     def layout_preference(self, instruction: Instruction) -> LayoutPreference | None:
         return channels_last(instruction.op) if isinstance(instruction.op, ops.Convolution) else None
 
