@@ -1,19 +1,22 @@
-"""How the time of each pass grows with the graph: `python benchmarks/pass_times.py [GRAPH ...]`.
+"""How compile time and memory grow with the graph: `python -m benchmarks.pass_times [GRAPH ...]`.
 
-Times are CPU seconds, and stop short of generating code.
+Each figure is from a new process. Times are CPU seconds, and memory is what the compile adds to the peak.
 """
 
+import multiprocessing
+import os
+import resource
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 
-from hilo.buffers.assign import assign_buffers
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Alias, Module
 from hilo.hlo.shape import Shape
-from hilo.passes.pipeline import pipeline
+from hilo.runtime.compiling import compile_module
 from hilo.targets.cpu.target import CpuTarget
 
 F32 = DType.F32
@@ -75,27 +78,40 @@ def wide(b, size):
 GRAPHS = {"layers": layers, "training": training, "chain": chain, "updates": updates, "wide": wide}
 
 
-def measure(name, size):
+def module_of(name, size):
     b = Builder()
     root, aliases = GRAPHS[name](b, size)
-    module, seconds, last = Module(name, b.build(name, root), aliases), Counter(), time.process_time()
+    return Module(name, b.build(name, root), aliases)
 
+
+def peak_mib():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(name, size):
     def lap(step, *_):
         nonlocal last
         seconds[step] += time.process_time() - last
         last = time.process_time()
 
-    program = assign_buffers(pipeline(CpuTarget())(module, observe=lap))
-    lap("buffers")
-    slowest = ", ".join(f"{step} {taken:.2f}" for step, taken in seconds.most_common(6))
-    waste = program.temporary_bytes / (program.peak_live_bytes or 1)
-    count = len(module.entry.instructions)
-    print(
-        f"{name:9}{count:7} instructions {seconds.total():6.2f} s  memory {waste:.3f} of peak  ({slowest})", flush=True
-    )
+    compile_module(module_of(name, 64), CpuTarget())  # What a process does only once would flatter the ratios.
+    before, module = peak_mib(), module_of(name, size)
+    seconds, last = Counter(), time.process_time()
+    compile_module(module, CpuTarget(), observe=lap)
+    lap("buffers and code")
+    slowest = ", ".join(f"{step} {taken:.2f}" for step, taken in seconds.most_common(5))
+    total, memory = seconds.total(), peak_mib() - before
+    print(f"{name:9}{len(module.entry.instructions):7} instructions {total:6.2f} s {memory:5.0f} MiB  ({slowest})")
+    return total, memory
+
+
+def main():
+    os.environ["HILO_CACHE_DIR"] = "off"
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as processes:
+        for graph in sys.argv[1:] or GRAPHS:
+            small, large = (processes.submit(measure, graph, size).result() for size in (2000, 20_000))
+            print(f"{graph:9}ten times the graph: {large[0] / small[0]:.1f}x time, {large[1] / small[1]:.1f}x memory")
 
 
 if __name__ == "__main__":
-    for graph in sys.argv[1:] or GRAPHS:
-        for instructions in (5000, 50_000, *[100_000] * (graph == "chain")):
-            measure(graph, instructions)
+    main()
