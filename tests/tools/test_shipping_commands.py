@@ -60,3 +60,26 @@ def test_the_cache_is_shown_and_cleared(cache_folder, capsys, monkeypatch):
     assert "off" in said()
     monkeypatch.setenv("HILO_CACHE_DIR", "x.npy")
     assert "Cannot use the cache in x.npy" in command("cache")
+
+
+@pytest.mark.parametrize("name", ["build", "explain", "reduce"])
+def test_no_output_replaces_the_program(name):
+    assert "would destroy the program" in command(name, "affine.hlo", "-o", Path("affine.hlo").absolute())
+    assert Path("affine.hlo").read_text() == AFFINE
+
+
+def test_fixing_a_size_does_not_replace_the_general_executable():
+    assert command("build", "affine.hlo") == 0
+    assert "would destroy the program" in command("build", "affine.hilo", "--size", "n=2")
+
+
+def test_a_saved_executable_is_not_mistaken_for_text():
+    assert command("build", "affine.hlo") == 0
+    with pytest.raises(hilo.HiloError, match=r"use hilo\.load_executable"):
+        hilo.load("affine.hilo")
+
+
+def test_an_input_below_its_bound_can_be_explained():
+    Path("bounded.hlo").write_text("x = f32[n,<=4] parameter(0)\ny = negate(x)")
+    assert command("explain", "bounded.hlo", "x.npy") == 0
+    assert '"sizes":{"n":5}' in Path("report.html").read_text()

@@ -15,6 +15,7 @@ from hilo.hlo.polymorphic import PolymorphicModule
 from hilo.hlo.text.parser import parse_module
 from hilo.passes.collector import collector_paused
 
+_ZIP = b"PK\x03\x04"
 _BYTECODE = b"ML\xefR"
 _MLIR_TEXT = re.compile(r'(?:\s+|//.*)*+(?:[#!"]|module\s*(?:[{@]|attributes)|(?:builtin|func|sdy)\.[a-z]+\s+[@a-z{])')
 
@@ -30,6 +31,9 @@ def parse(text: str | bytes, file: str = "<text>") -> Module | PolymorphicModule
         hint = "Make its largest constants parameters."
         raise UnsupportedError(f"{file} is longer than the limit of {MAX_FILE_BYTES >> 20:,} MiB.", hint=hint)
     if isinstance(text, bytes | bytearray):
+        if text.startswith(_ZIP):
+            hint = "If it is a saved executable, use hilo.load_executable or hilo run."
+            raise ArgumentError(f"{file} is a ZIP archive, not a program.", hint=hint)
         if text.startswith(_BYTECODE):
             return _parse_mlir(bytes(text), file)
         if _BYTECODE in text:

@@ -7,7 +7,7 @@ import typer
 
 from hilo.errors import ArgumentError
 from hilo.runtime.executable import executable_of
-from hilo.tools.options import SAVED_SUFFIX, ProgramFile, Sizes, read_module
+from hilo.tools.options import SAVED_SUFFIX, ProgramFile, Sizes, is_saved_executable, read_module, refuse_to_replace
 
 
 def build(
@@ -27,8 +27,10 @@ def build(
     """
     if output is None and file == Path("-"):
         raise ArgumentError("A program from standard input needs --output.")
-    executable = executable_of(module := read_module(file, size), target="cpu")
     output = output or Path(file.stem + SAVED_SUFFIX)
+    if size or not is_saved_executable(file):
+        refuse_to_replace(file, output)
+    executable = executable_of(module := read_module(file, size), target="cpu")
     executable.save(output)
     inputs = ", ".join(f"{name}: {x.shape}" for name, x in zip(executable.input_names, module.entry.parameters))
     print(f"wrote {output}, {output.stat().st_size:,} bytes: ({inputs}) -> {module.entry.root.shape}")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from hilo.tools.options import InputFiles, ProgramFile, Seed, Sizes, read_program, write_text
+from hilo.tools.options import InputFiles, ProgramFile, Seed, Sizes, read_program, refuse_to_replace, write_text
 from hilo.tools.trial import Trial
 
 
@@ -26,6 +26,7 @@ def explain(
     from hilo.runtime.report import render
     from hilo.tools.profile import exercise, inspected
 
+    refuse_to_replace(file, output)
     trial = Trial(read_program(file), inputs, size, seed)
     inspection = inspected(trial.module, trial.sizes)
     if run:

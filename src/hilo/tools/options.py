@@ -103,6 +103,12 @@ def with_typical_sizes(sizes: Mapping[str, int], parameters: Shape) -> dict[str,
     return {symbol.text: sizes.get(symbol.text, symbol.hint) for symbol in parameters.symbols}
 
 
+def refuse_to_replace(file: Path, output: Path) -> None:
+    """For a command whose output could not stand in for the program that it reads."""
+    if file.exists() and output.exists() and file.samefile(output):
+        raise ArgumentError(f"Writing {output} would destroy the program itself.", hint="Give --output another name.")
+
+
 def write_text(file: Path, text: str) -> None:
     try:
         file.write_text(text, encoding="utf-8")

@@ -10,7 +10,17 @@ import typer
 from hilo.errors import HiloError
 from hilo.hlo.module import Module
 from hilo.tools import arrays
-from hilo.tools.options import InputFiles, ProgramFile, Seed, Sizes, Tolerance, parameters_of, read_program, write_text
+from hilo.tools.options import (
+    InputFiles,
+    ProgramFile,
+    Seed,
+    Sizes,
+    Tolerance,
+    parameters_of,
+    read_program,
+    refuse_to_replace,
+    write_text,
+)
 from hilo.tools.trial import Trial
 
 
@@ -50,6 +60,7 @@ def reduce(
             return (found := judge.failure(candidate)) is not None and found.kind == kind
         return False
 
+    refuse_to_replace(file, output)
     trial = Trial(read_program(file), inputs, size, seed)
     comparison = Comparison(arguments_for, tolerance, timeout)
     judge = Command(command, timeout) if command else comparison

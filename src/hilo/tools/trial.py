@@ -6,9 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from hilo.errors import ArgumentError
+from hilo.hlo.dims import concrete
 from hilo.hlo.module import Module
 from hilo.hlo.polymorphic import PolymorphicModule
+from hilo.hlo.shape import Shape
 from hilo.hlo.specialise import Specialiser
+from hilo.reference.values import Array
 from hilo.runtime.arguments import flatten_arguments, input_names
 from hilo.runtime.sizes import solve_sizes, taking
 from hilo.tools import arrays
@@ -37,8 +40,9 @@ class Trial:
     def sizes(self) -> dict[str, int]:
         if not self._files:
             return self._chosen_sizes
-        leaves = flatten_arguments(self.arguments, self._parameters.elements)
-        return solve_sizes(taking(self._parameters.elements), tuple((x.shape, x.dtype) for x in leaves))
+        given = zip(flatten_arguments(self.arguments, self._parameters.elements), self._parameters.leaves())
+        signature = tuple((_at_bounds(x, leaf), x.dtype) for x, leaf in given)
+        return solve_sizes(taking(self._parameters.elements), signature)
 
     @cached_property
     def module(self) -> Module:
@@ -55,3 +59,8 @@ class Trial:
         if sorted(name for name, _ in given) != sorted(names):
             raise ArgumentError(f"The inputs are called {list(names)}, not {[name for name, _ in given]}.")
         return [Path(dict(given)[name]) for name in names]
+
+
+def _at_bounds(array: Array, shape: Shape) -> tuple[int, ...]:
+    """The array's sizes once it has been padded."""
+    return tuple(concrete(shape.dims[d]) if d in shape.bounded else size for d, size in enumerate(array.shape))
