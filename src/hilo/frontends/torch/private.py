@@ -243,6 +243,11 @@ def expression_of(number: Any) -> Any:
     return number.node.expr
 
 
+def hint_of(number: Any) -> Any:
+    """Its value in the call that is being traced."""
+    return number.node.hint
+
+
 def evaluate_expression(expression: Any, values: dict[Any, Any]) -> Any:
     """Evaluate on Python numbers or symbolic ones."""
     from torch.utils._sympy.interp import sympy_interp

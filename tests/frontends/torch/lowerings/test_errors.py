@@ -54,3 +54,33 @@ def test_index_out_of_range(name, position):
 )
 def test_invalid_values(function):
     assert_raises_as_eager(function, torch.arange(3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[1:].add_(x[:-1]),
+        lambda x: torch.neg(x[1:], out=x[:-1]),
+        lambda x: torch.cat([x[:2], x[:1]], out=x),
+        lambda x: torch.index_select(x, 0, x[0].long(), out=x),
+        lambda x: x.index_add_(0, x[0].long(), x),
+        lambda x: torch.mm(x, x, out=x.double()),
+        lambda x: torch.softmax(x, 0, out=x.double()),
+    ],
+)
+def test_invalid_destinations(function):
+    assert_raises_as_eager(function, torch.ones(3, 3))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.cumsum(x, 0, out=x),
+        lambda x: torch.mul(x[0], 2, out=x[1]),
+        lambda x: torch.add(x, x, out=x.double()),
+        lambda x: torch.floor_divide(x.long(), x.long(), out=x),
+    ],
+)
+def test_unusual_destinations_that_eager_accepts(function):
+    x = torch.arange(1.0, 7).view(2, 3)
+    torch.testing.assert_close(on_device(function, x), [function(x.clone())])

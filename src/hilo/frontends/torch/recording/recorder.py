@@ -20,9 +20,10 @@ from hilo.frontends.torch.recording.operators import Operator, tensors_in
 from hilo.frontends.torch.recording.planner import Planner, fit, share_memory
 from hilo.frontends.torch.recording.plans import Exact, Plan
 from hilo.frontends.torch.recording.programs import is_from_program
+from hilo.frontends.torch.recording.refusals import Operand, is_refusal, may_clash, raise_as_eager
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import OFF_TAPE, Storage, Tape
-from hilo.hlo.dims import hint
+from hilo.runtime.cache import BoundedCache
 
 _PLANS_KEPT = 1 << 15
 _LISTS = (list, tuple, torch.Size)
@@ -46,7 +47,8 @@ class Recorder(ABC):
         self.tape = Tape()
         self.planner = Planner(symbols)
         self.geometry_of = self.planner.geometry_of
-        self._plans: dict[Hashable, Plan | None] = {}
+        self._plans = BoundedCache[Hashable, Plan | None](_PLANS_KEPT)
+        self._vetted = BoundedCache[Hashable, None](_PLANS_KEPT)
         self._deriving: set[Operator] = set()
 
     @abstractmethod
@@ -89,9 +91,7 @@ class Recorder(ABC):
             key = operator, description, torch.get_default_dtype()
             plan = self._plans.get(key, _UNPLANNED)
             if plan is _UNPLANNED:
-                if len(self._plans) == _PLANS_KEPT:
-                    self._plans.clear()
-                plan = self._plans[key] = self.planner.plan(operator, description, scalars)
+                plan = self._plans.keep(key, self.planner.plan(operator, description, scalars))
             if plan is not None:
                 return self.record(plan, values, storages, scalars)
         if operator.is_view and not operator.implicit_kernel:
@@ -119,7 +119,7 @@ class Recorder(ABC):
         tape = self.tape
         step = plan, *[tape.admit(storage) if storage.slot == OFF_TAPE else storage.slot for storage in storages]
         if plan.writes and len(set(step)) < len(step):
-            _refuse_partial_overlap(plan, storages)
+            self._vet(plan.operator, values, list(zip(storages, plan.operands)))
         tape.steps.append(step)
         tape.sources.append(self.source())
         tape.scalars += scalars
@@ -166,7 +166,7 @@ class Recorder(ABC):
         except Exception as error:
             if isinstance(error, Untraceable) and not operator.written:
                 return NotImplemented  # Its parts read a value, but as a whole it may not need to.
-            if isinstance(error, HiloError | MemoryError) or is_from_program(error):
+            if isinstance(error, HiloError | MemoryError) or is_from_program(error) or is_refusal(error):
                 raise
             return NotImplemented  # Eager will say what is wrong with the call, if anything is.
 
@@ -210,9 +210,21 @@ class Recorder(ABC):
         destinations = operator.destinations(values, positions)
         if not fit(written, destinations, resizing=bool(operator.outs)):
             raise Declined
+        natural = tensors_in(values) if "dtype" in twin.names else written  # The twin is told the type of `out`.
+        converts = any(x.dtype != to.dtype for x, to in zip(natural, destinations))
+        self._vet(operator, values, [self.locate(x, operator) for x in tensors_in(values)], converts)
         for destination, value in zip(destinations, written):
             assign_out(destination, value, self.geometry_of(value))
         return operator.result(values, fresh)
+
+    def _vet(self, operator: Operator, values: Sequence[Any], operands: list[Operand], converts: bool = False) -> None:
+        """Raise eager's error if a call may not write where it does."""
+        numbers: dict[Storage, int] = {}
+        key = operator, converts, *[(numbers.setdefault(storage, len(numbers)), where) for storage, where in operands]
+        if key not in self._vetted:
+            if converts or may_clash(operator, values, operands):
+                raise_as_eager(operator, values, operands)
+            self._vetted.keep(key, None)
 
 
 def assign_out(out: Tensor, value: Tensor, geometry: Geometry) -> None:
@@ -232,20 +244,3 @@ def refuse_if_strict(cause: str, at: Location | None) -> None:
 
 def exactly(number: complex) -> Hashable:
     return number if type(number) is int else _exact(type(number), repr(number))
-
-
-def _refuse_partial_overlap(plan: Plan, storages: Sequence[Storage]) -> None:
-    """Eager refuses to write a dense tensor while it reads a dense one that is partly the same memory."""
-    if len(plan.writes) > 1 or not (
-        plan.operator.base_name == "copy_" or torch.Tag.pointwise in plan.operator.overload.tags
-    ):
-        return
-    storage, written = storages[plan.writes[0]], plan.operands[plan.writes[0]]
-    for read in (x for other, x in zip(storages, plan.operands) if other is storage and x != written):
-        spans = [(hint(x.offset) * x.dtype.itemsize, hint(x.byte_end)) for x in (read, written)]
-        meet = max(start for start, _ in spans) < min(end for _, end in spans)
-        if meet and read.is_dense and written.is_dense and (spans[0] != spans[1] or read.strides != written.strides):
-            raise RuntimeError(
-                "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
-                "memory location. Please clone() the tensor before performing the operation."
-            )
