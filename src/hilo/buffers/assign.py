@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
 
+from hilo.buffers.constants import in_memory
 from hilo.buffers.offsets import Request, peak_bytes, plan_offsets
 from hilo.buffers.program import Allocation, Branch, Buffer, Launch, Loop, Move, Program, Space, Step
 from hilo.hlo import ops
@@ -19,7 +20,6 @@ from hilo.hlo.module import Computation, Instruction, Module
 from hilo.hlo.shape import Layout, Shape
 from hilo.passes.collector import collector_paused
 from hilo.passes.copies import can_write_over
-from hilo.reference.memory import to_memory
 
 
 @dataclass(eq=False, slots=True)
@@ -56,7 +56,7 @@ def assign_buffers(module: Module) -> Program:
     offsets, total = plan_offsets(requests)
     for slot, offset in zip(memory.temporaries, offsets):
         slot.offset = offset
-    constants = tuple(Literal(to_memory(x.array, x.shape.with_layout(layout))) for x, layout in memory.constants)
+    constants = in_memory(memory.constants)
     steps = _finished(pending)
     return Program(module.name, steps, arguments, results, constants, module.symbols, total, peak_bytes(requests))
 

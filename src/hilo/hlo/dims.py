@@ -296,6 +296,13 @@ def bound(dim: Dim, *, upper: bool) -> Dim | None:
     return total(parts)
 
 
+def most(dim: Dim) -> Dim:
+    """The upper bound of a size that must have one, such as a block's."""
+    limit = bound(dim, upper=True)
+    assert limit is not None
+    return limit
+
+
 def _atom_bound(atom: Atom, upper: bool) -> Dim | None:
     if isinstance(atom, Variable):
         return bound(atom.extent - 1, upper=True) if upper else 0

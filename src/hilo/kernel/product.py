@@ -9,6 +9,7 @@ from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, maximum, minimum, product, tuning_size, variable
 from hilo.hlo.indexing import delinearize, stride_along
 from hilo.kernel.nest import are_contiguous
+from hilo.kernel.partition import block_length
 from hilo.kernel.terms import Fold, Load, Store, Term, walk
 
 
@@ -41,9 +42,14 @@ def offsets_in(roots: Sequence[Term]) -> list[Dim]:
     return [term.op.dim for term in walk(roots) if isinstance(term.op, Load | Store)]
 
 
+def first_offset(term: Term) -> Dim:
+    """Where the first array that `term` reads is read."""
+    return next(iter(offsets_in([term])), 0)
+
+
 def by_stride(loops: Sequence[Variable], term: Term) -> tuple[Variable, ...]:
     """The loops in the order in which `term` lies in memory, outermost first."""
-    offset = next(iter(offsets_in([term])), 0)
+    offset = first_offset(term)
     return tuple(sorted(loops, key=lambda v: -abs(tuning_size(stride_along(offset, v) or 0))))
 
 
@@ -73,6 +79,10 @@ class Span:
     loops: tuple[Variable, ...]
     start: Dim
     length: Dim
+
+    @staticmethod
+    def block(name: str, loops: tuple[Variable, ...], size: int, number: Dim) -> Span:
+        return Span(name, loops, number * size, block_length(product(v.extent for v in loops), size, number))
 
     def cover(self, offsets: Sequence[Dim]) -> Cover:
         """One loop if `offsets` are linear over the span; otherwise an outer loop over the stretches where they are."""

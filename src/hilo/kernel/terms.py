@@ -64,6 +64,13 @@ class Fold:
     update: tuple[Term, ...]
     is_contraction: bool = False
 
+    @property
+    def combiner(self) -> ops.Binary | None:
+        """The update's op, if it is one whose steps can be taken in any order."""
+        step, *others = self.update
+        is_plain = not others and isinstance(step.op, ops.Binary) and {x.op for x in step.args} == {Slot(0), Slot(1)}
+        return step.op if is_plain and step.op.identity(step.dtype) is not None else None
+
 
 @dataclass(frozen=True, slots=True)
 class Part:
@@ -129,8 +136,21 @@ def load(memory: Hashable, offset: Dim, dtype: DType, guard: Term = TRUE, after:
     return constant(0, dtype) if guard is FALSE else make(Load(offset, memory), (guard, *after), dtype)
 
 
+def is_plain_load(term: Term) -> bool:
+    """Whether it is a load with no guard, and no index from data."""
+    return isinstance(term.op, Load) and term.args == (TRUE,)
+
+
 def store(memory: Hashable, offset: Dim, value: Term, guard: Term = TRUE) -> Term:
     return make(Store(offset, memory), (guard, value), value.dtype)
+
+
+def fold(op: ops.Binary, x: Term, loops: Iterable[Variable]) -> Term:
+    """`x` combined over those of `loops` that it depends on, by an op for which once is as good as many times."""
+    used, identity = tuple(v for v in loops if v in x.variables), op.identity(x.dtype)
+    assert identity is not None
+    update = apply(op, *(make(Slot(k), (), x.dtype) for k in range(2)))
+    return make(Fold(used, (update,)), (x, constant(identity, x.dtype)), x.dtype) if used else x
 
 
 def convert(x: Term, dtype: DType) -> Term:

@@ -27,11 +27,13 @@ class LayoutPreference:
     """How a target would like an instruction's arrays to lie. None, or a missing operand, accepts any layout.
 
     An operand that lies otherwise is copied, unless it is an argument of the program and `copy_arguments` is off.
+    With `only_minor`, a reader may choose the order of all but the most minor of the result's dimensions.
     """
 
     result: Layout | None = None
     operands: tuple[Layout | None, ...] = ()
     copy_arguments: bool = False
+    only_minor: bool = False
 
 
 class Target(Protocol):

@@ -9,7 +9,6 @@ from hilo.hlo.op import inverse
 from hilo.hlo.shape import Shape
 from hilo.reference.values import Array, sizes_of
 
-_CACHE_LINE = 64
 _DATA_OFFSET = object.__basicsize__
 _pointer_at = ctypes.c_size_t.from_address
 
@@ -28,19 +27,18 @@ def array_at(address: int, shape: Shape) -> Array:
     )
 
 
-def to_memory(array: Array, shape: Shape) -> Array:
-    """A logical array as a contiguous, aligned one of physical dimensions; padding is zero. Copies only if it must."""
+def arranged(array: Array, shape: Shape) -> Array:
+    """A logical array as one of physical dimensions: a view, unless tiles need padding, which is zero."""
     layout = shape.effective_layout
-    if not layout.tiles:
-        return np.require(array.transpose(layout.major_to_minor), requirements=["C", "A"])
-    arranged = array.transpose(layout.major_to_minor)
+    array = array.transpose(layout.major_to_minor)
     for tile in layout.tiles:
-        arranged = _tiled(arranged[(None,) * (len(tile) - arranged.ndim)], tile)
-    # Tiles are read a whole vector at a time, so they start on a cache line.
-    block = np.empty(arranged.nbytes + _CACHE_LINE, np.uint8)
-    memory = np.ndarray(arranged.shape, array.dtype, block, -address_of(block) % _CACHE_LINE)
-    memory[...] = arranged
-    return memory
+        array = _tiled(array[(None,) * (len(tile) - array.ndim)], tile)
+    return array
+
+
+def to_memory(array: Array, shape: Shape) -> Array:
+    """The same, contiguous and aligned. Copies only if it must."""
+    return np.require(arranged(array, shape), requirements=["C", "A"])
 
 
 def _tiled(array: Array, tile: tuple[int, ...]) -> Array:

@@ -1,6 +1,20 @@
+import numpy as np
 import pytest
 
-from tests.support.cpu import assert_matches_reference, each_machine, kernels_of  # noqa: F401
+import hilo
+from hilo.kernel.lowering import lower_fusion
+from hilo.kernel.masking import visibility
+from hilo.targets.cpu.machine import host
+from hilo.targets.cpu.products.attention import scores_product
+from hilo.targets.cpu.products.plan import plan_product
+from tests.support.cpu import (
+    assert_matches_reference,
+    each_machine,  # noqa: F401
+    kernels_of,
+    module_of,
+    optimised,
+    random_arguments,
+)
 from tests.support.programs import attention, linear
 
 pytestmark = pytest.mark.usefixtures("each_machine")
@@ -108,3 +122,42 @@ def test_a_panel_made_of_many_short_stretches():
         y = f32[1100,2,130] dot(w, x), lhs_contracting_dims={1}, rhs_contracting_dims={2}
         ROOT z = f32[1100,2,130]{0,1,2} abs(y)
     """)
+
+
+@pytest.mark.parametrize("sizes", [(7, 768, 200), (19, 1100, 50), (9, 33, 37), (5, 4500, 70)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-5), ("f64", 1e-13), ("bf16", 1e-2)])
+def test_few_rows_by_weights_that_run_along_the_sum(sizes, dtype, tolerance):
+    assert_matches_reference(linear(*sizes, dtype=dtype), tolerance=tolerance)
+
+
+@pytest.mark.parametrize("layouts", [("1,0", "1,0"), ("1,0", "0,1"), ("0,1", "0,1")])
+def test_bf16_dots_of_any_size(layouts):
+    sizes = [(1, 1, 1), (17, 41, 100), (150, 2301, 65), (5, 0, 4)]
+    assert_matches_reference(
+        linear("m", "k", "n", *layouts, "bf16"), *(dict(zip("mkn", x)) for x in sizes), tolerance=1e-2
+    )
+
+
+def masks(queries, keys):
+    row, key = np.indices((queries, keys))
+    return {"causal": key <= row, "padded": key < 70, "last": key == keys - 1, "none for some": key < row - 60}
+
+
+@pytest.mark.parametrize("sizes", [(1, 200, 200, 32), ("b", "q", "k", 32)])
+def test_masked_keys_are_skipped_unless_they_would_spoil_the_result(sizes):
+    module = module_of(attention(*sizes))
+    native, reference = hilo.compile(module, "cpu"), hilo.compile(module, "reference")
+    for is_visible in masks(200, 200).values():
+        for spoilt, value in [(None, 0), (1, np.nan), (1, np.inf), (2, np.nan), (2, np.inf)]:
+            arguments = random_arguments(module, {"b": 1, "q": 200, "k": 200})
+            arguments[3] = np.where(is_visible, arguments[3], np.float32(-np.inf))
+            if spoilt:
+                arguments[spoilt][0, 190, 1, 5] = value
+            np.testing.assert_allclose(native(*arguments), reference(*arguments), 1e-3, 1e-4)
+
+
+def test_the_mask_of_attention_is_found():
+    (fusion,) = (x.op for x in optimised(attention(1, 200, 200, 32)).entry.instructions if x.op.name == "fusion")
+    (nest,) = lower_fusion(fusion.calls)
+    plan, _ = plan_product(nest, host())
+    assert visibility(plan.rows.term, scores_product(plan).fold, plan.depth[0])

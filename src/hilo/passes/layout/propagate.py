@@ -61,7 +61,9 @@ def choose_layouts(
     steps = computation.instructions[len(parameters) :]
     wishes: dict[Instruction, Placement] = {computation.root: placement_of(result)}
     for node in reversed(steps):
-        wishes.update(propagation.demands(node, propagation.fixed(node) or wishes.get(node)))
+        if isinstance(node.op, ops.Reshape):  # It is free only if its operand lies to suit it.
+            wishes.setdefault(node, Layout.row_major(node.shape.rank))
+        wishes.update(propagation.demands(node, propagation.fixed(node, wishes.get(node)) or wishes.get(node)))
 
     chosen = propagation.chosen
     chosen.update(zip(computation.parameters, map(placement_of, parameters)))
@@ -84,8 +86,8 @@ class _Propagation:
         self.preferred: set[Instruction] = set()
         """The instructions whose layouts descend from a preference of the target's."""
 
-    def fixed(self, node: Instruction) -> Placement:
-        """The layouts that `node` has whatever its neighbours', if any."""
+    def fixed(self, node: Instruction, wish: Placement) -> Placement:
+        """The layouts that `node` has whatever its operands', if any."""
         if isinstance(node.op, ops.Bitcast | ops.CustomCall):
             return placement_of(node.op.shape)
         if isinstance(node.op, ops.Collective | ops.EndAllReduce):
@@ -93,7 +95,8 @@ class _Propagation:
         if isinstance(node.op, ops.Copy) and node.shape.layout:
             return node.shape.layout
         if (preference := self.preferences.get(node)) and preference.result:
-            return preference.result
+            gives_way = preference.only_minor and isinstance(wish, Layout) and not wish.tiles
+            return wish if gives_way and _minor(node, wish) == _minor(node, preference.result) else preference.result
         if isinstance(node.op, ops.Contraction | ops.Sort):
             return Layout.row_major(len(result_dims(node)))
         return None
@@ -117,7 +120,7 @@ class _Propagation:
     def follow_operands(self, node: Instruction, wish: Placement) -> None:
         """Place `node`, unless it is better left for its readers to decide."""
         chosen = self.chosen
-        if fixed := self.fixed(node):
+        if fixed := self.fixed(node, wish):
             chosen[node] = fixed
             self.preferred.add(node)
         elif isinstance(node.op, ops.Tuple):
@@ -153,6 +156,11 @@ class _Propagation:
             return hint(x.shape.count), wished, x in self.preferred
 
         return max(offers, key=merit)[1]
+
+
+def _minor(node: Instruction, layout: Placement) -> int | None:
+    assert isinstance(layout, Layout)
+    return next((d for d in layout.minor_to_major if node.shape.dims[d] != 1), None)
 
 
 def _part(placement: Placement, index: int) -> Placement:

@@ -4,6 +4,7 @@ Its kernels read and write any layout, so little is worth rearranging. Constant 
 product, which then copies nothing and has its output features in the vector lanes.
 """
 
+import math
 from collections.abc import Sequence
 
 from hilo.hlo import ops
@@ -14,7 +15,7 @@ from hilo.hlo.op import other_dimensions
 from hilo.hlo.shape import Layout
 from hilo.passes.target import LayoutPreference
 from hilo.targets.cpu.machine import Machine
-from hilo.targets.cpu.products.plan import THIN
+from hilo.targets.cpu.products.plan import FEW_ROWS, THIN
 from hilo.targets.cpu.products.tile import PANEL_BYTES
 
 
@@ -22,8 +23,8 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
     match node.op:
         case ops.Dot() as op:
             free = op.rhs_free_dims(node.operands[1].shape.rank)
-            packed = _panels(node, op.rhs_contracting_dims, free[-1]) if free else None
-            return LayoutPreference(Layout.row_major(node.shape.rank), (None, packed))
+            packed = _panels(node, op.rhs_contracting_dims, free[-1], machine) if free else None
+            return LayoutPreference(Layout.row_major(node.shape.rank), (None, packed), only_minor=True)
         case ops.Convolution(dim_labels=labels) if isinstance(node.operands[1].op, ops.Constant):
             # Channels go last, so that each pixel is a row of the next product.
             result = Layout((labels.output_feature, *reversed(labels.output_spatial), labels.output_batch))
@@ -31,7 +32,7 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             if node.op.feature_group_count > 1:
                 return LayoutPreference(result, (None, Layout((labels.kernel_output_feature, *reversed(summed)))))
             is_deep = concrete(node.operands[1].shape.dims[labels.kernel_input_feature]) >= machine.lanes(4)
-            packed = _panels(node, summed, labels.kernel_output_feature) if is_deep else None
+            packed = _panels(node, summed, labels.kernel_output_feature, machine) if is_deep else None
             return LayoutPreference(result, (None, packed))
         case ops.Convolution(dim_labels=labels, window=window) if any(w.size != 1 for w in window):
             # Each input is read once for every tap, so it should run the same way as the weights do.
@@ -40,18 +41,25 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             return LayoutPreference(
                 Layout.row_major(rank), (Layout((*other_dimensions(rank, minor), *minor)[::-1]),), True
             )
+        case ops.Fusion():  # A rewrite has fused this already, with its dimensions in the order that suits it.
+            operands = tuple(Layout.row_major(x.shape.rank) for x in node.operands)
+            return LayoutPreference(Layout.row_major(node.shape.rank), operands, copy_arguments=True)
     return None
 
 
-def _panels(node: Instruction, summed: Sequence[int], columns: int) -> Layout | None:
+def _panels(node: Instruction, summed: Sequence[int], columns: int, machine: Machine) -> Layout | None:
     """Tiles of the whole sum by one panel's width, for a second operand that is constant and divides into those."""
     weights = node.operands[1]
     if not isinstance(weights.op, ops.Constant) or weights.shape.dtype not in (DType.F32, DType.F64):
         return None
     dims, size = weights.op.literal.array.shape, weights.shape.dtype.size
     widths = (PANEL_BYTES // size * quarters // 4 for quarters in (4, 3, 2))
-    width = next((n for n in widths if dims[columns] % n == 0), None)
-    if width is None or tuning_size(node.shape.count) <= THIN * dims[columns] or 0 in dims:
+    fitting = [n for n in widths if dims[columns] % n == 0]
+    if not fitting or 0 in dims or (rows := tuning_size(node.shape.count) // dims[columns]) <= THIN:
         return None
+    width = fitting[0]
+    if rows <= FEW_ROWS:  # Then a panel is a task, and the cores should get as many columns each.
+        panels = math.prod(dims[d] for d in other_dimensions(len(dims), summed))
+        width = min(fitting, key=lambda n: math.ceil(panels / n / machine.cores) * (n + 1))
     order = (*other_dimensions(len(dims), (*summed, columns)), *summed, columns)
     return Layout(order[::-1], ((*(dims[d] for d in summed), width),))

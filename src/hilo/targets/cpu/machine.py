@@ -1,17 +1,23 @@
 """What the emitters need to know of a processor."""
 
-from dataclasses import dataclass, replace
+import os
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+LINE_BYTES = 64
 _KIB = 1024
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
-    """`cache_bytes` is the largest cache that one core has to itself."""
+    """`cache_bytes` is the largest cache that one core has to itself.
+
+    `cores` only tunes how work is cut up: the code runs on any number, so that is no part of a machine's identity.
+    """
 
     triple: str
     cpu: str
@@ -19,6 +25,7 @@ class Machine:
     vector_bytes: int
     registers: int
     cache_bytes: int = 512 * _KIB
+    cores: int = field(default=2, repr=False)
 
     @property
     def is_x86(self) -> bool:
@@ -52,6 +59,7 @@ def host() -> Machine:
         cpu=llvm.get_host_cpu_name(),
         features=features.flatten(),
         cache_bytes=_level_two_bytes() or family.cache_bytes,
+        cores=CORES,
     )
 
 

@@ -19,11 +19,12 @@ class CpuTarget:
 
     @property
     def lowering_passes(self) -> Sequence[Pass]:
+        from hilo.passes.fold import FoldConstants
         from hilo.targets.cpu.rewrites.long_reductions import SplitLongReductions
         from hilo.targets.cpu.rewrites.transposed_convolutions import SplitTransposedConvolutions
         from hilo.targets.cpu.rewrites.winograd import Winograd
 
-        return SplitTransposedConvolutions(), Winograd(), SplitLongReductions()
+        return SplitTransposedConvolutions(), FoldConstants(), Winograd(), SplitLongReductions()
 
     @property
     def cost_model(self) -> CpuCostModel:

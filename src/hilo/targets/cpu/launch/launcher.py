@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from hilo import settings
 from hilo.hlo.locks import held_during_forks
 from hilo.targets.cpu.code import jit
-from hilo.targets.cpu.machine import Machine, host
+from hilo.targets.cpu.machine import CORES, Machine, host
 
 _POOL_LOCKS = 4
 """Where the helpers' locks start in `@pool`."""
@@ -88,7 +88,6 @@ class Launcher:
         return python.PyThread_start_new_thread(entry, ctypes.c_void_p(lock)) != -1
 
 
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _creating = held_during_forks(threading.Lock())
 _the_launcher: Launcher | None = None
 

@@ -40,7 +40,8 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
         return code.load(kind, _unless_unused(frame, scope, term, address(frame, scope, term)), mask)
     if stride in SHORT_STRIDES:
         pointer, places, wide_mask = _spread(frame, scope, term, stride, mask)
-        return code.shuffle(code.load(kind.times(kind.lanes * _span(stride)), pointer, wide_mask), places)
+        wide = code.load(kind.times(kind.lanes * _span(stride)), _unless_unused(frame, scope, term, pointer), wide_mask)
+        return code.shuffle(wide, places)
     return code.load(kind, _pointers(frame, scope, term), mask)
 
 

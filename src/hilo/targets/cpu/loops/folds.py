@@ -14,7 +14,6 @@ from hilo.targets.cpu.code.llvm import Value
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.elements import elementwise
 from hilo.targets.cpu.loops.values import emit_term, run_loop
-from hilo.targets.cpu.loops.vectorize import simple_combiner
 
 SUM_BLOCK = 64
 """A long f32 sum adds this many steps at a time and totals those in f64, so that its error does not grow."""
@@ -60,12 +59,12 @@ class Folds:
         """Every lane starts from the op's true identity, where that is known; the initial value joins once, last."""
         starts = []
         for fold, values in zip(self.folds, self._by_fold(initial)):
-            identity = op.identity(fold.dtype) if (op := simple_combiner(fold)) else None
+            identity = op.identity(fold.dtype) if (op := fold.op.combiner) else None
             starts += values if identity is None else [elementwise.literal(Literal.of(identity, fold.dtype))]
         return starts
 
     def _finish(self, fold: Term, results: list[Value], initial: list[Value]) -> list[Value]:
-        op = simple_combiner(fold)
+        op = fold.op.combiner
         if op is None or (initial[0].known == op.identity(fold.dtype) and not isinstance(op, ops.Add)):
             return results
         return self._update(fold, [self.frame.code.splat(initial[0], results[0].type.lanes)], results)
@@ -123,4 +122,4 @@ class Folds:
 
 
 def is_f32_sum(fold: Term) -> bool:
-    return fold.dtype is DType.F32 and isinstance(simple_combiner(fold), ops.Add)
+    return fold.dtype is DType.F32 and isinstance(fold.op.combiner, ops.Add)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hilo.hlo.dims import Variable, substitute, tuning_size, variables_of
+from hilo.hlo.dims import Variable, tuning_size, variables_of
 from hilo.kernel.nest import Nest, typical
-from hilo.kernel.terms import TRUE, Fold, Load, Store, Term, walk
+from hilo.kernel.terms import Fold, Load, Store, Term, walk
 from hilo.targets.cpu.code.frame import Frame
-from hilo.targets.cpu.code.llvm import Value
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.loops.accesses import address, lane_stride
 from hilo.targets.cpu.loops.vectorize import Plan, Prefetch, count
-from hilo.targets.cpu.products.tile import LINE_BYTES
+from hilo.targets.cpu.machine import LINE_BYTES
 
 _SMALLEST = 16 << 10
 """Smaller arrays are likely to be in a near cache, and soon done with."""
@@ -72,31 +70,3 @@ def emit_prefetches(frame: Frame, scope: Scope, wanted: Sequence[Prefetch], in_f
             start = address(frame, scope, access, access.op.dim + ahead)
             for offset in range(0, scope.width_of(access.variables) * access.dtype.size, LINE_BYTES):
                 frame.code.prefetch(frame.code.advance(start, offset), to_write=isinstance(access.op, Store))
-
-
-class BlockFetcher:
-    """Fetches, a share at a time, what a nest over a block of two loops will read and write."""
-
-    def __init__(self, frame: Frame, scope: Scope, nest: Nest) -> None:
-        self._frame, self._scope = frame, scope
-        self._blocks: list[tuple[Term, Variable, Variable, Value]] = []
-        for term in nest.terms if len(nest.loops) == 2 else ():
-            if isinstance(term.op, Load | Store) and isinstance(term.op.memory, int) and term.args[0] is TRUE:
-                for down, along in (nest.loops, nest.loops[::-1]):
-                    is_plain = all(v.source is None for v in variables_of(term.op.dim))
-                    if is_plain and lane_stride(term.op.dim, along) == 1 and lane_stride(term.op.dim, down):
-                        corner = address(frame, scope, term, substitute(term.op.dim, {down: 0, along: 0}))
-                        self._blocks.append((term, down, along, corner))
-
-    def fetch(self, share: Value, shares: int) -> None:
-        code, scope = self._frame.code, self._scope
-        for term, down, along, corner in self._blocks[:_MOST_STREAMS]:
-            rows, size = math.ceil(typical(down) / shares), term.dtype.size
-            first = code.binary("mul", share, rows)
-            with code.loop(
-                first, code.intrinsic("smin", code.binary("add", first, rows), scope.scalar(down.extent))
-            ) as loop:
-                pitch = scope.scalar((lane_stride(term.op.dim, down) or 0) * size)
-                start = code.advance(corner, code.binary("mul", loop.index, pitch))
-                for offset in range(0, typical(along) * size, LINE_BYTES):
-                    code.prefetch(code.advance(start, offset), level=2, to_write=isinstance(term.op, Store))

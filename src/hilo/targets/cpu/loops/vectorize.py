@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
-from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable
 from hilo.kernel.nest import Nest, typical
-from hilo.kernel.terms import TRUE, Fold, Load, Slot, Store, Term, walk
+from hilo.kernel.terms import Fold, Inside, Load, Store, Term, is_plain_load, walk
 from hilo.targets.cpu import costs
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
 from hilo.targets.cpu.machine import Machine
@@ -49,13 +49,6 @@ class Plan:
     """The memories that are stored to past the caches."""
 
 
-def simple_combiner(fold: Term) -> ops.Binary | None:
-    """The fold's op, if it is one whose steps can be taken in any order."""
-    step, *others = fold.op.update
-    is_plain = not others and isinstance(step.op, ops.Binary) and {x.op for x in step.args} == {Slot(0), Slot(1)}
-    return step.op if is_plain and step.op.identity(fold.dtype) is not None else None
-
-
 def count(variables: Iterable[Variable]) -> int:
     return math.prod(map(typical, variables))
 
@@ -73,7 +66,12 @@ class Vectorizer:
         levels = [
             term.variables for term in [*nest.folds, *nest.stores] if term.variables <= set(nest.loops) | _outside(nest)
         ]
-        order = sorted(nest.loops, key=lambda v: (v not in nest.bounding, -sum(v in x for x in levels), v is lane))
+        # The lanes go innermost, except that a nest may put last the loops that its masks do not depend on.
+        masked = frozenset().union(*(x.variables for x in nest.terms if isinstance(x.op, Inside)))
+        last = set(takewhile(lambda v: v not in masked, reversed(nest.loops))) if lane in masked else set()
+        order = sorted(
+            nest.loops, key=lambda v: (v not in nest.bounding, -sum(v in x for x in levels), v in last, v is lane)
+        )
         if lane is None:
             return Plan(tuple(order), sum(self._costs(nest.stores, None).values()))
         across, turned = _transposable(nest, lane) if order[-1] is lane else (None, ())
@@ -111,7 +109,7 @@ class Vectorizer:
     def _best_for(self, fold: Term) -> tuple[Variable | None, Costs]:
         if fold not in self._folds:
             loops = fold.op.loops
-            may_reorder = simple_combiner(fold) or (len(fold.op.update) > 1 and count(loops) >= _LONG_FOLD)
+            may_reorder = fold.op.combiner or (len(fold.op.update) > 1 and count(loops) >= _LONG_FOLD)
             options = []
             for lane in [*reversed(loops), None] if may_reorder else [None]:
                 spent = self._costs(fold.args, lane)
@@ -160,8 +158,8 @@ def _transposable(nest: Nest, lane: Variable) -> tuple[Variable | None, tuple[Te
     by_loop: dict[Variable, list[Term]] = {}
     everywhere = frozenset.intersection(*(store.variables for store in nest.stores)) - nest.serial - nest.bounding
     for term in walk(nest.stores, lambda term: not isinstance(term.op, Fold)):
-        is_plain = isinstance(term.op, Load) and term.args == (TRUE,)
-        if is_plain and lane in everywhere and lane_stride(term.op.dim, lane) not in (None, 0, 1, *SHORT_STRIDES):
+        is_candidate = is_plain_load(term) and lane in everywhere
+        if is_candidate and lane_stride(term.op.dim, lane) not in (None, 0, 1, *SHORT_STRIDES):
             for v in nest.loops:
                 if v in everywhere and typical(v) >= 4 and lane_stride(term.op.dim, v) == 1:
                     by_loop.setdefault(v, []).append(term)

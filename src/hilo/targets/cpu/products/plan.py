@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim, Variable, product, tuning_size
+from hilo.hlo.dims import Dim, Variable, ceil_div, product, tuning_size
 from hilo.hlo.dtypes import DType
 from hilo.kernel.nest import Nest
-from hilo.kernel.product import Factor, by_stride, contractions, factors, offsets_in, runs
-from hilo.kernel.terms import TRUE, Load, Term
+from hilo.kernel.product import Factor, by_stride, contractions, factors, first_offset, runs
+from hilo.kernel.terms import Fold, Load, Term, is_plain_load, walk
 from hilo.targets.cpu import costs
 from hilo.targets.cpu.code.llvm import Type
 from hilo.targets.cpu.elements.elementwise import memory_element
@@ -30,19 +30,26 @@ FEW_ROWS = 384
 _WIDER = 4
 """Rows that are copied or computed are made again for each panel, so they get wider panels."""
 
-_FROM_MEMORY = 16
-"""Cycles to copy a vector that is in no near cache and was not prefetched."""
+_FROM_FAR = 4
+"""The further cycles to copy a vector that is in no near cache, although prefetched."""
+
+_BOTH_LOADED, _ACROSS_LANES = 1.15, 1.8
+"""A tile that runs along the sum: the cost of its heavier loads, and the cycles to total the lanes of each result."""
 
 
 @dataclass(frozen=True)
 class Product:
-    """`fold` is the sum over `depth` of `rows` times `panel`. The nest's other loops number separate products."""
+    """`fold` is the sum over `depth` of `rows` times `panel`. The nest's other loops number separate products.
+
+    The vector lanes hold the panel's columns, or else run `along_sum`.
+    """
 
     fold: Term
     rows: Factor
     panel: Factor
     depth: tuple[Variable, ...]
     machine: Machine
+    along_sum: bool = False
 
     @property
     def lanes(self) -> int:
@@ -57,59 +64,68 @@ class Product:
         return product(v.extent for v in self.panel.loops)
 
     @property
+    def panel_count(self) -> Dim:
+        return ceil_div(self.column_count, self.panel_width)
+
+    @cached_property
     def panel_width(self) -> int:
         widest, columns = PANEL_BYTES // self.fold.dtype.size, self.column_count
-        is_copied = not (self.rows_lie_ready or self.panel_streams)
-        if contractions([self.rows.term]) or (is_copied and count(self.rows.loops) >= FEW_ROWS // 2):
+        has_few_rows = count(self.rows.loops) < FEW_ROWS // 2
+        if contractions([self.rows.term]) or not (self.rows_lie_ready or self.panel_streams or has_few_rows):
             widest = min(widest * _WIDER, widest * math.ceil(tuning_size(columns) / widest))
+        elif self.along_sum and self.rows_lie_ready and has_few_rows:
+            widest //= 2  # Nothing prefetches a thread's first panel.
         return min(widest, columns + -columns % self.lanes) if isinstance(columns, int) else widest
 
-    @property
+    @cached_property
     def tile(self) -> Tile:
         kind = Type(memory_element(self.fold.dtype), self.lanes)
-        return Tile.best(self.machine, kind, self.panel_width // self.lanes)
+        return Tile.best(self.machine, kind, self.rows.term.dtype, self.panel_width, self.along_sum)
 
     def strides(self, factor: Factor) -> tuple[Dim, Dim] | None:
-        """Along the factor's own loops and along the sum, if it is one array that is linear in both."""
-        load = source_of(factor.term)
-        if load is None or any(len(list(runs(loops, [load.op.dim]))) != 1 for loops in (self.depth, factor.loops)):
+        """Along the factor's own loops and along the sum, if it is one array, converted or not, linear in both."""
+        load = factor.term
+        while isinstance(load.op, ops.Convert):
+            load = load.args[0]
+        if not is_plain_load(load) or any(len([*runs(x, [load.op.dim])]) != 1 for x in (self.depth, factor.loops)):
             return None
         own, summed = (lane_stride(load.op.dim, loops[-1]) for loops in (factor.loops, self.depth))
         return None if own is None or summed is None else (own, summed)
 
+    def _lies_along_sum(self, factor: Factor) -> bool:
+        strides = self.strides(factor)
+        return strides is not None and strides[1] == 1 and isinstance(factor.term.op, Load)
+
     @cached_property
     def rows_lie_ready(self) -> bool:
-        """Whether the rows can be broadcast from where they are."""
-        strides = self.strides(self.rows)
-        return strides is not None and strides[1] == 1 and isinstance(self.rows.term.op, Load)
+        """Whether the tiles can read the rows where they are."""
+        return self._lies_along_sum(self.rows)
 
     @cached_property
     def panel_lies_ready(self) -> bool:
         """Whether memory already holds the panel as a copy would."""
+        if self.along_sum:
+            return self._lies_along_sum(self.panel)
         is_dense = self.strides(self.panel) == (1, self.panel_width) and self.column_count == self.panel_width
         return is_dense and isinstance(self.panel.term.op, Load)
 
     @cached_property
     def panel_streams(self) -> bool:
-        """Whether the tiles should prefetch the memory that the next stretch of panel comes from."""
+        """Whether few rows pass over a panel that comes from memory a line of columns at a time."""
         strides = self.strides(self.panel)
-        return bool(strides and strides[0] == 1 and self.is_far(self.panel) and count(self.rows.loops) <= FEW_ROWS)
+        is_large = self.is_far(self.panel.term) and count(self.rows.loops) <= FEW_ROWS
+        return bool(strides and strides[0] == 1 and is_large and not self.along_sum)
 
     @cached_property
-    def rows_stream(self) -> bool:
-        """The same for the next block of rows, where those are copied from consecutive memory."""
-        is_dense = self.strides(self.rows) == (product(v.extent for v in self.depth), 1)
-        return is_dense and self.is_far(self.rows) and not (self.rows_lie_ready or self.panel_streams)
+    def reduces_rows(self) -> bool:
+        """Whether a factor is itself computed by a reduction, as attention's weights are."""
+        return any(isinstance(x.op, Fold) for x in walk([self.rows.term, self.panel.term]))
 
-    def is_far(self, factor: Factor) -> bool:
-        return count(factor.term.variables) * self.fold.dtype.size > self.machine.cache_bytes // 4
+    def is_far(self, term: Term) -> bool:
+        return count(term.variables) * term.dtype.size > self.machine.cache_bytes // 8
 
-
-def source_of(term: Term) -> Term | None:
-    """The load that a term is, conversions aside, if that has no guard and no index from data."""
-    while isinstance(term.op, ops.Convert):
-        term = term.args[0]
-    return term if isinstance(term.op, Load) and term.args == (TRUE,) else None
+    def writes_in_order(self, nest: Nest) -> bool:
+        return lane_stride(nest.stores[-1].op.dim, self.panel.loops[-1]) == 1
 
 
 def plan_product(nest: Nest, machine: Machine) -> tuple[Product, float] | None:
@@ -122,43 +138,55 @@ def plan_product(nest: Nest, machine: Machine) -> tuple[Product, float] | None:
     if min(count(side.loops) for side in sides) <= THIN or any(not set(nest.loops) <= x.variables for x in nest.stores):
         return None
     options = [
-        orient(fold, rows, panel, nest.offsets, machine)
+        _orient(fold, rows, panel, nest.offsets, machine)
         for rows, panel in (sides, sides[::-1])
         if not contractions([panel.term])
     ]
+    options += [_along_sum(x) for x in options if x.lanes >= 4 and not x.reduces_rows]
     return min(((x, _cycles(x, nest)) for x in options), key=lambda option: option[1], default=None)
 
 
-def orient(fold: Term, rows: Factor, panel: Factor, offsets: Sequence[Dim], machine: Machine) -> Product:
-    """Each side takes all its loops as one, unless a stretch that memory treats as one is long enough alone."""
+def _orient(fold: Term, rows: Factor, panel: Factor, offsets: Sequence[Dim], machine: Machine) -> Product:
+    """Each side takes all its loops as one, unless a stretch that memory treats as one serves alone."""
     columns, width = next(runs(panel.loops, offsets)), PANEL_BYTES // fold.dtype.size
-    if count(columns) % width and (count(columns) < 4 * width or not isinstance(columns[-1].extent, int)):
-        columns = panel.loops
     stretch = max(runs(rows.loops, offsets), key=count)
     if count(stretch) < width:
         stretch = rows.loops
     depth = by_stride(fold.op.loops, rows.term)
-    return Product(fold, Factor(rows.term, stretch), Factor(panel.term, columns), depth, machine)
+    plan = Product(fold, Factor(rows.term, stretch), Factor(panel.term, columns), depth, machine)
+    is_long = count(columns) >= 4 * width and isinstance(columns[-1].extent, int)
+    return plan if is_long or count(columns) % width == 0 or plan.panel_lies_ready else replace(plan, panel=panel)
+
+
+def _along_sum(plan: Product) -> Product:
+    """The same product with the sum in the lanes, where some processors can multiply bf16 without widening it."""
+    sides = plan.rows, plan.panel
+    are_narrow = all(isinstance(x.term.op, ops.Convert) and x.term.args[0].dtype is DType.BF16 for x in sides)
+    if are_narrow and plan.fold.dtype is DType.F32 and plan.machine.has("avx512bf16"):
+        rows, panel = (Factor(x.term.args[0], x.loops) for x in sides)
+        return replace(plan, rows=rows, panel=panel, along_sum=True)
+    return replace(plan, along_sum=True)
 
 
 def _cycles(plan: Product, nest: Nest) -> float:
     rows, columns, depth = map(count, (plan.rows.loops, plan.panel.loops, plan.depth))
     vectors, panels = math.ceil(columns / plan.lanes), math.ceil(columns / plan.panel_width)
-    products = count(nest.loops) / (rows * columns)
-    multiplying = rows * vectors * depth * max(1, 0.5 + 1.2 / plan.tile.vectors) * plan.machine.vector_bytes / 64
-    is_in_order = lane_stride(nest.stores[-1].op.dim, plan.panel.loops[-1]) == 1
-    writing = rows * vectors * (2 if is_in_order else costs.TRANSPOSED)
+    products, multiply = count(nest.loops) / (rows * columns), plan.machine.vector_bytes / 64
+    if plan.along_sum:
+        steps = math.ceil(depth / plan.machine.lanes(plan.tile.dtype.size))
+        multiplying = rows * columns * (_BOTH_LOADED * steps * multiply + _ACROSS_LANES * math.ceil(depth / 1024))
+    else:
+        multiplying = rows * vectors * depth * max(1, 0.5 + 1.2 / plan.tile.registers) * multiply
+    writing = rows * vectors * (2 if plan.writes_in_order(nest) else costs.TRANSPOSED)
     staging = 0 if plan.rows_lie_ready else panels * rows * depth / plan.lanes * _copying(plan, plan.rows)
     packing = 0 if plan.panel_lies_ready else count(plan.panel.term.variables) / plan.lanes * _copying(plan, plan.panel)
-    return products * (multiplying + writing + staging) + packing
+    return products * (multiplying + writing + staging) + packing * max(1, plan.machine.cores / (products * panels))
 
 
 def _copying(plan: Product, factor: Factor) -> float:
     """Cycles to copy one vector of a factor into scratch."""
-    is_rows = factor is plan.rows
-    offset = next(iter(offsets_in([factor.term])), 0)
-    strides = {lane_stride(offset, v) for v in [factor.loops[-1], *[plan.depth[-1]] * is_rows]}
+    own, summed = factor.loops[-1], plan.depth[-1]
+    directions = [summed] if plan.along_sum else [own, summed] if factor is plan.rows else [own]
+    strides = {lane_stride(first_offset(factor.term), v) for v in directions}
     cycles = 2 if strides & {0, 1} else costs.SHUFFLED if strides & set(SHORT_STRIDES) else costs.TRANSPOSED
-    if plan.is_far(factor):
-        cycles += _FROM_MEMORY // (4 if (plan.rows_stream if is_rows else plan.panel_streams) else 1)
-    return cycles
+    return cycles + _FROM_FAR * plan.is_far(factor.term)

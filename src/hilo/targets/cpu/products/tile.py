@@ -1,64 +1,82 @@
 """The innermost step of a matrix product: a tile of sums held in registers.
 
-One factor, the panel, lies along the vector lanes. The other, the rows, is broadcast an element at a time from
-wherever it lies, so a weight can be used without a packed copy.
+Usually one factor, the panel, has its columns in the vector lanes. The other, the rows, is broadcast an element at a
+time from wherever it lies, so a weight can be used without a packed copy.
+
+Where both factors run along the sum in memory, the lanes can follow the sum instead. Then nothing is copied and no
+lane is idle however few the rows are, but each result ends with a sum across its lanes.
 """
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from hilo.targets.cpu.code.llvm import I64, VOID, Function, Type, Unit, Value, constant, zeros
-from hilo.targets.cpu.machine import Machine
+from hilo.hlo.dtypes import DType
+from hilo.targets.cpu.code.llvm import I64, PTR, VOID, Function, Type, Unit, Value, constant, integers, zeros
+from hilo.targets.cpu.elements.elementwise import memory_element
+from hilo.targets.cpu.machine import LINE_BYTES, Machine
+from hilo.targets.cpu.products.wishlist import fetch_share
 
-LINE_BYTES = 64
 PANEL_BYTES = 256
-"""The width of a panel."""
+"""The usual width of a panel."""
 
 _LOOP_FMAS = 48
 """The innermost loop is unrolled to about this many multiplications."""
 
+_SUMMED_TOGETHER = 4
+"""The columns of a tile whose lanes follow the sum."""
+
 
 class Tile(NamedTuple):
-    """A round is as many steps of the sum as a cache line has elements.
+    """`kind` is a register of sums, and `dtype` the factors' type. There are `rows` × `registers` of them.
 
-    Each round prefetches a line of each of the next tile's rows, if `fetches_rows`, and `strips` runs of
-    `strip_bytes` from wherever the caller says.
+    A tile works in rounds. Each prefetches a share of a wishlist and, if `fetches_rows`, of the next tile's rows.
     """
 
     kind: Type
-    vectors: int
+    dtype: DType
     rows: int
+    registers: int
+    along_sum: bool = False
     fetches_rows: bool = False
-    strips: int = 0
-    strip_bytes: int = 0
 
     @staticmethod
-    def best(machine: Machine, kind: Type, vectors_wanted: int) -> "Tile":
+    def best(machine: Machine, kind: Type, dtype: DType, width: int, along_sum: bool) -> "Tile":
         """The most sums that fit in registers beside one step's factors. More than eight rows thrash a cache set."""
-        vectors = min(vectors_wanted, 4 if machine.registers > 16 else 2)
-        return Tile(kind, vectors, next(rows for rows in (8, 6, 4) if (rows + 1) * vectors + 2 <= machine.registers))
+        if along_sum:
+            return Tile(kind, dtype, (machine.registers - 1) // (_SUMMED_TOGETHER + 1), _SUMMED_TOGETHER, True)
+        registers = min(width // kind.lanes, 4 if machine.registers > 16 else 2)
+        return Tile(kind, dtype, next(n for n in (8, 6, 4) if (n + 1) * registers + 2 <= machine.registers), registers)
+
+    @property
+    def columns_in_register(self) -> int:
+        return 1 if self.along_sum else self.kind.lanes
 
     @property
     def round(self) -> int:
-        return LINE_BYTES * 8 // self.kind.bits
+        """How many terms of the sum a round takes."""
+        return LINE_BYTES // self.dtype.size * (4 if self.along_sum else 1)
 
 
 class Operands(NamedTuple):
-    """`sums[r, lane] = Σ rows[r, k] * panel[k, lane]`, added to what `sums` holds if `accumulate`.
+    """`sums[r, c] = Σ rows[r, k] * panel[c, k]`, added to what `sums` holds if `accumulate`.
 
-    A pitch is the elements from row to row, and a step those from one `k` to the next. `strip_pitch` is in bytes.
+    A pitch is the elements from one `r` or `c` to the next, and a step those from one `k` to the next.
     """
 
     rows: Value
     row_pitch: Value
     row_step: Value
     panel: Value
+    panel_pitch: Value
     panel_step: Value
     sums: Value
     sum_pitch: Value
     depth: Value
     accumulate: Value
-    strips: Value
-    strip_pitch: Value
+    wishlist: Value
+
+
+NO_WISHLIST = Value(PTR, "null", 0)
 
 
 def multiply_tile(code: Function, tile: Tile, operands: Operands) -> None:
@@ -70,51 +88,67 @@ def multiply_tile(code: Function, tile: Tile, operands: Operands) -> None:
 
 def _define(unit: Unit, name: str, tile: Tile, model: Operands) -> None:
     with unit.function(name, [x.type for x in model if x.known is None]) as code:
-        given = iter(code.parameters)
-        _TileWriter(code, tile, Operands(*(next(given) if x.known is None else x for x in model))).write()
+        given, writer = iter(code.parameters), _AlongSum if tile.along_sum else _AlongColumns
+        writer(code, tile, Operands(*(next(given) if x.known is None else x for x in model))).write()
 
 
-class _TileWriter:
+class _TileWriter(ABC):
     def __init__(self, code: Function, tile: Tile, operands: Operands) -> None:
         self.code, self.tile, self.kind, self.given = code, tile, tile.kind, operands
 
+    @abstractmethod
+    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
+        """Add in `count` terms from number `first` on."""
+
+    @abstractmethod
+    def _finished(self, row: list[Value]) -> list[Value]:
+        """One row's registers as vectors of consecutive results."""
+
     def write(self) -> None:
         code, tile, given = self.code, self.tile, self.given
-        sums = self._sums()
-        starts = [self._at(given.sums, code.binary("mul", given.sum_pitch, r)) for r in range(tile.rows)]
-        places = [self._at(start, v * self.kind.lanes) for start in starts for v in range(tile.vectors)]
+        sums, results, places = self._sums(), [], []
+        for r in range(tile.rows):
+            start = code.advance(given.sums, code.binary("mul", given.sum_pitch, r), self.kind.element)
+            for v, x in enumerate(self._finished(sums[r * tile.registers : (r + 1) * tile.registers])):
+                results.append(x)
+                places.append(code.advance(start, v * x.type.lanes, self.kind.element))
         if given.accumulate.known != 0:
-            with code.when(given.accumulate, sums):
-                sums[:] = [code.binary("fadd", x, code.load(self.kind, place)) for x, place in zip(sums, places)]
-        for x, place in zip(sums, places):
+            with code.when(given.accumulate, results):
+                results[:] = [code.binary("fadd", x, code.load(x.type, place)) for x, place in zip(results, places)]
+        for x, place in zip(results, places):
             code.store(x, place)
 
     def _sums(self) -> list[Value]:
         code, tile, depth = self.code, self.tile, self.given.depth
         whole = code.binary("and", depth, -tile.round)
-        sums = [zeros(self.kind)] * (tile.rows * tile.vectors)
-        unroll = 4 if 4 * len(sums) <= _LOOP_FMAS else 2
+        sums = [zeros(self.kind)] * (tile.rows * tile.registers)
         if whole.known != 0:
-            with code.loop(0, whole, tile.round, [self.given.strips, *sums]) as rounds:
-                strips = self._prefetch(rounds.index, rounds.carried[0])
-                rounds.carried = [strips, *self._steps(rounds.index, tile.round, unroll, rounds.carried[1:])]
-            sums = rounds.carried[1:]
+            with code.loop(0, whole, tile.round, sums) as rounds:
+                for r in range(tile.rows * tile.fetches_rows):
+                    code.prefetch(self._row(tile.rows + r, rounds.index), level=2)
+                if self.given.wishlist != NO_WISHLIST:
+                    fetch_share(code, self.given.wishlist)
+                rounds.carried = self._steps(rounds.index, constant(I64, tile.round), rounds.carried)
+            sums = rounds.carried
         rest = code.binary("sub", depth, whole)
-        return sums if rest.known == 0 else self._steps(whole, rest, 1, sums)
+        return sums if rest.known == 0 else self._steps(whole, rest, sums)
 
-    def _prefetch(self, k: Value, strips: Value) -> Value:
-        """Weights stream from memory, at the pace at which they are used."""
-        code, tile = self.code, self.tile
-        for r in range(tile.rows * tile.fetches_rows):
-            code.prefetch(self._row_element(tile.rows + r, k), level=2)
-        for _ in range(tile.strips):
-            for offset in (*range(0, tile.strip_bytes, LINE_BYTES), tile.strip_bytes - 1):  # It may straddle a line.
-                code.prefetch(code.advance(strips, offset), level=2)
-            strips = code.advance(strips, self.given.strip_pitch)
-        return strips
+    def _row(self, r: int, k: Value) -> Value:
+        return self._at(self.given.rows, self.given.row_pitch, r, self.given.row_step, k)
 
-    def _steps(self, first: Value, count: Value | int, unroll: int, sums: list[Value]) -> list[Value]:
+    def _column(self, c: int, k: Value) -> Value:
+        return self._at(self.given.panel, self.given.panel_pitch, c, self.given.panel_step, k)
+
+    def _at(self, start: Value, pitch: Value, line: int, step: Value, k: Value) -> Value:
         code = self.code
+        offset = code.binary("add", code.binary("mul", pitch, line), code.binary("mul", k, step))
+        return code.advance(start, offset, memory_element(self.tile.dtype))
+
+
+class _AlongColumns(_TileWriter):
+    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
+        code = self.code
+        unroll = 1 if count.known != self.tile.round else 4 if 4 * len(sums) <= _LOOP_FMAS else 2
         with code.loop(0, count, unroll, sums) as loop:
             k = code.binary("add", first, loop.index)
             for ahead in range(unroll):
@@ -123,18 +157,56 @@ class _TileWriter:
 
     def _step(self, k: Value, sums: list[Value]) -> list[Value]:
         code, kind = self.code, self.kind
-        start = self._at(self.given.panel, code.binary("mul", k, self.given.panel_step))
-        columns = [code.load(kind, self._at(start, v * kind.lanes)) for v in range(self.tile.vectors)]
+        columns = [code.load(kind, self._column(v * kind.lanes, k)) for v in range(self.tile.registers)]
         running, new = iter(sums), []
         for r in range(self.tile.rows):
-            row = code.splat(code.load(kind.times(1), self._row_element(r, k)), kind.lanes)
+            row = code.splat(code.load(kind.times(1), self._row(r, k)), kind.lanes)
             new += [code.intrinsic("fmuladd", row, column, next(running)) for column in columns]
         return new
 
-    def _row_element(self, r: int, k: Value) -> Value:
-        code, given = self.code, self.given
-        down, along = code.binary("mul", given.row_pitch, constant(I64, r)), code.binary("mul", k, given.row_step)
-        return self._at(given.rows, code.binary("add", down, along))
+    def _finished(self, row: list[Value]) -> list[Value]:
+        return row
 
-    def _at(self, start: Value, count: Value | int) -> Value:
-        return self.code.advance(start, count, self.kind.element)
+
+class _AlongSum(_TileWriter):
+    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
+        code, lanes = self.code, self.kind.lanes * self.kind.bits // self.tile.dtype.bits
+        whole = code.binary("and", count, -lanes)
+        with code.loop(0, whole, lanes, sums) as loop:
+            loop.carried = self._step(code.binary("add", first, loop.index), lanes, None, loop.carried)
+        sums, rest = loop.carried, code.binary("sub", count, whole)
+        if rest.known != 0:
+            with code.when(code.compare("sgt", rest, 0), sums):
+                mask = code.compare("slt", integers("i32", range(lanes)), code.splat(code.resize(rest, "i32"), lanes))
+                sums[:] = self._step(code.binary("add", first, whole), lanes, mask, sums)
+        return sums
+
+    def _step(self, k: Value, lanes: int, mask: Value | None, sums: list[Value]) -> list[Value]:
+        code, tile, new = self.code, self.tile, list(sums)
+        kind = Type(memory_element(tile.dtype), lanes)
+        rows = [code.load(kind, self._row(r, k), mask) for r in range(tile.rows)]
+        for c in range(tile.registers):
+            column = code.load(kind, self._column(c, k), mask)
+            for r, row in enumerate(rows):
+                new[r * tile.registers + c] = self._multiply_add(row, column, sums[r * tile.registers + c])
+        return new
+
+    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        if self.tile.dtype is not DType.BF16:
+            return self.code.intrinsic("fmuladd", x, y, total)
+        pairs = (self.code.cast("bitcast", factor, "bfloat") for factor in (x, y))
+        return self.code.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+
+    def _finished(self, row: list[Value]) -> list[Value]:
+        """Registers are merged in pairs until lane `i` holds a part of result `i % 4`, and then folded in half."""
+        code, lanes = self.code, self.kind.lanes
+        row, apart = row + [zeros(self.kind)] * (_SUMMED_TOGETHER - len(row)), 1
+        while len(row) > 1:
+            low = [i + (lanes - apart if i & apart else 0) for i in range(lanes)]
+            high = [i + (lanes if i & apart else apart) for i in range(lanes)]
+            pairs = zip(row[::2], row[1::2])
+            row = [code.binary("fadd", code.shuffle(x, low, y), code.shuffle(x, high, y)) for x, y in pairs]
+            apart *= 2
+        while (half := row[0].type.lanes // 2) >= _SUMMED_TOGETHER:
+            row = [code.binary("fadd", *(code.shuffle(row[0], range(k, k + half)) for k in (0, half)))]
+        return row
