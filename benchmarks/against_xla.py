@@ -1,6 +1,6 @@
 """Races hilo.jax.jit against jax.jit, and hilo's compile time against XLA's on StableHLO's test programs.
 
-python benchmarks/against_xla.py [WORKLOAD...] [--rounds N] [--programs N]
+python -m benchmarks.against_xla [WORKLOAD...] [--rounds N] [--programs N]
 
 The two take turns in one process; each figure is the best round's median. The compile race needs HILO_STABLEHLO_DIR.
 """
@@ -16,10 +16,10 @@ from pathlib import Path
 import jax
 import numpy as np
 from jax.extend.backend import get_backend
-from jax_workloads import WORKLOADS
 from jaxlib import xla_client
 
 import hilo
+from benchmarks.jax_workloads import WORKLOADS
 
 ROUND_SECONDS = 0.4
 SETTLE_SECONDS = 0.05

@@ -1,6 +1,6 @@
 """Races hilo against eager and both of Inductor's modes on a GPU, in bf16, with random weights.
 
-    python benchmarks/gpu.py [WORKLOAD ...]
+    python -m benchmarks.gpu [WORKLOAD ...]
 
 Each engine gets a process and empty caches of its own, so the first call includes all compiling.
 """
@@ -14,7 +14,8 @@ import tempfile
 import time
 
 import torch
-from workloads import Function, Output, norm_gelu
+
+from benchmarks.workloads import Function, Output, norm_gelu
 
 WARM_UPS, ROUNDS, CALLS = 20, 7, 20
 INDUCTORS = ("inductor", "reduce-overhead")
@@ -115,7 +116,7 @@ def measure_apart(workload, engine):
             name: f"{folder}/{name}" for name in ("HILO_CACHE_DIR", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
         }
         settings = {"HILO_STRICT": "1", "TORCHINDUCTOR_FREEZING": "1", "TRITON_INTERPRET": "0"}
-        command = [sys.executable, __file__, "--one", workload, engine]
+        command = [sys.executable, "-m", "benchmarks.gpu", "--one", workload, engine]
         return json.loads(subprocess.check_output(command, env=os.environ | caches | settings).splitlines()[-1])
 
 

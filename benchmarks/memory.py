@@ -1,4 +1,4 @@
-"""Checks that memory stays flat, and results right, over many calls and compiles. Linux only."""
+"""Checks that memory stays flat, and results right, over many calls and compiles: `python -m benchmarks.memory`."""
 
 import mmap
 import os

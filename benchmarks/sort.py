@@ -1,4 +1,4 @@
-"""Times a stable sort of a million f32s with their positions, in hilo, XLA and eager: `python benchmarks/sort.py`."""
+"""Times a stable sort of a million f32s with their positions, in hilo, XLA and eager: `python -m benchmarks.sort`."""
 
 import timeit
 
