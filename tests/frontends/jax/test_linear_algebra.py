@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.experimental import sparse
 
 import hilo
 from tests.support.jax_oracle import assert_matches_jax, normal
@@ -85,3 +86,12 @@ def test_a_call_with_symbolic_sizes_is_made_for_each(target):
 def test_a_call_that_does_not_fit_its_routine_is_refused(right, wrong, message):
     with pytest.raises(hilo.HiloError, match=message):
         hilo.compile(hilo.parse(CHOLESKY.replace(right, wrong)))(np.eye(3))
+
+
+def test_sparse_products_and_tridiagonal_eigenvectors():
+    def products(a):
+        matrix = sparse.BCSR.fromdense(jnp.where(a > 0, a, 0), nse=30)
+        return matrix @ a, matrix @ a[0]
+
+    assert_matches_jax(products, normal(6, 6))
+    assert_matches_jax(lambda a: abs(jax.scipy.linalg.eigh_tridiagonal(a[0], a[1, 1:])[1]), normal(2, 6))

@@ -86,7 +86,7 @@ class Jitted:
         static, dynamic = self._split(args, kwargs) if self._numbers or self._names else ((), (args, kwargs))
         leaves, tree = jax.tree.flatten(dynamic)
         try:
-            avals = tuple(map(jax.typeof, leaves))
+            avals = private.types_of(leaves)
             key = avals, tree, static, private.tracing_settings()
             compiled = self._compiled.get(key)
         except TypeError as error:

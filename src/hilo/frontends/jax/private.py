@@ -1,6 +1,6 @@
 """All that hilo uses of JAX's private interfaces."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -38,6 +38,11 @@ class Convention:
         lowering, details = lowered._lowering, lowered._lowering.compile_args
         tokens, constants = len(details["ordered_effects"]), list(lowering.const_args)
         return Convention(tokens, constants, list(details["global_out_avals"]), list(details["host_callbacks"]))
+
+
+def types_of(leaves: Iterable[Any]) -> tuple[Any, ...]:
+    """`jax.typeof` of each. An array has its own ready, which is twenty times as quick."""
+    return tuple([x.aval if type(x) is xla_client.ArrayImpl else jax.typeof(x) for x in leaves])
 
 
 def is_key(aval: Any) -> bool:
