@@ -136,3 +136,12 @@ def test_a_kept_value_that_only_a_short_reduction_reads():
         ROOT both = tuple(e, y)
     """
     assert len(work_in_kernels(text)) == 1
+
+
+def test_reshapes_that_cut_across_each_other_end_a_kernel():
+    shuffles = (
+        f"r{i} = f32[{rows},{720 // rows}] reshape(x{i})  t{i} = transpose(r{i}), dimensions={{1,0}}"
+        f"  x{i + 1} = f32[720] reshape(t{i})"
+        for i, rows in enumerate([2, 5, 9, 16, 3, 10] * 5)
+    )
+    assert len(work_in_kernels("\n".join(["x0 = f32[720] parameter(0)", *shuffles]))) > 1

@@ -17,6 +17,9 @@ from hilo.passes.fusion.group import IN_PLACE, Group, Loops, Visit, Visits, dest
 MAX_MEMBERS, MAX_REPEATS, MAX_PARTS = 400, 64, 4
 """Bounds on a kernel's code: instructions, copies that one merge makes, and parts of a concatenation inside it."""
 
+_MOST_DIVISIONS = 32
+"""In one index. Reshapes that cut across each other double their number at each step."""
+
 _WRITTEN_OUT = 4
 """Kernels unroll loops this short, so a value that does not depend on one is not computed again for it."""
 
@@ -149,6 +152,9 @@ def plan_merge(
     if loses_rows and max(producer.levels.values()) > _LARGE:
         raise Refusal("too few results to share among the cores")
     merge = Merge(producer, consumer, outputs).trace(position, model)
+    indices = (i for at in merge.reads.values() for visit in at for i in visit.at)
+    if producer.has((ops.Reshape, ops.Bitcast)) and any(len([*operations_in(i)]) > _MOST_DIVISIONS for i in indices):
+        raise Refusal("its indices would cost more than its elements")
     if any(_memory(x) in map(_memory, merge.reads) for x in destinations(consumer.root)):
         raise Refusal("the kernel would read what it is overwriting")
     return merge
