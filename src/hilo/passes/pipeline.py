@@ -13,6 +13,7 @@ from hilo.hlo.module import Computation, Module
 from hilo.hlo.verifier import verify
 from hilo.passes.collectives import BucketAllReduces, OverlapAllReduces
 from hilo.passes.collector import collector_paused
+from hilo.passes.concatenations import SplitConcatenations
 from hilo.passes.copies import InsertCopies
 from hilo.passes.cse import Cse
 from hilo.passes.dce import Dce
@@ -41,6 +42,7 @@ def pipeline(target: Target) -> Pipeline:
         Expand(target.has_kernel_for),
         SplitComplex(),
         Fixpoint(Simplify(), Dce(), Narrow(), Hoist()),
+        SplitConcatenations(),
         BucketAllReduces(),
         OverlapAllReduces(),
         *target.lowering_passes,
