@@ -2,17 +2,13 @@
 
 import os
 from collections.abc import Callable
-from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from hilo.errors import ArgumentError
 from hilo.hlo.module import Module
 from hilo.hlo.shape import Shape
-from hilo.reference.values import Array, flatten, sizes_of, unflatten
 from hilo.runtime.arguments import by_position, flatten_arguments, input_names, leaf_names
 from hilo.runtime.interface import Executable
+from hilo.runtime.padding import cut_to_sizes, pad_to_bounds
 
 
 class BoundedExecutable(Executable):
@@ -34,19 +30,6 @@ class BoundedExecutable(Executable):
     def __call__(self, /, *arguments: Any, **named: Any) -> Any:
         arguments = by_position(self.input_names, arguments, named) if named else arguments
         shapes = self._parameters.elements
-        given = list(zip(flatten_arguments(arguments, shapes), self._parameters.leaves(), leaf_names(shapes)))
-        padded = unflatten(self._parameters, (_padded(*leaf) for leaf in given))
-        value, *sizes = self._run(*padded, *(x.shape[d] for x, leaf, _ in given for d in sorted(leaf.bounded)))
-        limits = map(slice, map(int, sizes))
-        leaves: list[Any] = flatten(value)
-        cut = (x if x is None else x[..., *islice(limits, x.ndim)] for x in leaves)
-        return unflatten(self.module.entry.root.shape, cut)
-
-
-def _padded(array: Array, shape: Shape, name: str) -> Array:
-    if not shape.bounded:
-        return array
-    bounds = dict(zip(shape.bounded, sizes_of(tuple(shape.dims[d] for d in shape.bounded))))
-    if array.ndim != shape.rank or any(array.shape[d] > bound for d, bound in bounds.items()):
-        raise ArgumentError(f"Expected {name} to be {shape.without_layout()}, not {array.dtype}{list(array.shape)}.")
-    return np.pad(array, [(0, bounds.get(d, size) - size) for d, size in enumerate(array.shape)])
+        padded, sizes = pad_to_bounds(flatten_arguments(arguments, shapes), self._parameters, leaf_names(shapes))
+        value, *sizes = self._run(*padded, *sizes)
+        return cut_to_sizes(value, sizes, self.module.entry.root.shape)

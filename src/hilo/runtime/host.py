@@ -4,6 +4,7 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from hilo.hlo.shape import Shape
 from hilo.reference.custom_calls import accept_value, call_target
 from hilo.reference.memory import from_memory, to_memory
 from hilo.reference.values import TOKEN_VALUE, Array, Value, flatten, unflatten
+from hilo.runtime.arguments import flatten_arguments
 from hilo.runtime.feeds import Feed
+from hilo.runtime.padding import cut_to_sizes, pad_to_bounds
 from hilo.runtime.replicas.current import current_process
 
 
@@ -54,13 +57,13 @@ class Host:
             case ops.RecvDone():
                 return _receive(self.channels[op.channel_id], node)
             case ops.Outfeed():
-                self.outfeed.put(_copied(operands[0]))
+                self.outfeed.put(_to_send(op, operands[0]))
                 return TOKEN_VALUE
             case ops.Send():
                 if op.source_target_pairs:
                     current_process().send(node, op.source_target_pairs, operands[0])
                 else:
-                    self.channels[op.channel_id].put(_copied(operands[0]))
+                    self.channels[op.channel_id].put(_to_send(op, operands[0]))
                 return operands[0], np.zeros((), np.uint32), TOKEN_VALUE
             case ops.BeginAllReduce():
                 ticket = next(self._tickets)
@@ -96,7 +99,15 @@ class Host:
 
 
 def _receive(feed: Feed, node: Instruction) -> Value:
-    return accept_value(feed.next_value(), node.shape.elements[0], f"the value on {feed.name}", node), TOKEN_VALUE
+    value, name, shape = feed.next_value(), f"the value on {feed.name}", node.op.attributes["bounded_shape"]
+    if shape:
+        padded, sizes = pad_to_bounds(flatten_arguments([value], [shape], name), shape, itertools.repeat(name))
+        value = padded, *sizes
+    return accept_value(value, node.shape.elements[0], name, node), TOKEN_VALUE
+
+
+def _to_send(op: ops.Exchange, value: Any) -> Value:
+    return _copied(cut_to_sizes(value[0], value[1:], op.bounded_shape) if op.bounded_shape else value)
 
 
 def _copied(value: Value) -> Value:

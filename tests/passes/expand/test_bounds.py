@@ -122,6 +122,31 @@ def test_batch_norm_counts_only_the_rows_that_are_there(target):
     assert_close(run(text, target, x, scale), ((x - x.mean(0)) / x.std(0) * scale + scale, x.mean(0), x.var(0)), 1e-5)
 
 
+@on_each_target
+def test_feeds_and_channels_carry_bounded_arrays_at_their_sizes(target):
+    text = """
+        start = after-all()
+        fed = ((f32[<=4,2], s32[]), token[]) infeed(start)
+        pair = get-tuple-element(fed), index=0  t1 = get-tuple-element(fed), index=1
+        sending = send(pair, t1), channel_id=1, is_host_transfer=true
+        t2 = send-done(sending), channel_id=1, is_host_transfer=true
+        waiting = (f32[<=5], u32[], token[]) recv(t2), channel_id=2, is_host_transfer=true
+        received = recv-done(waiting), channel_id=2, is_host_transfer=true
+        x = get-tuple-element(received), index=0  t3 = get-tuple-element(received), index=1
+        y = negate(x)
+        ROOT end = outfeed(y, t3)
+    """
+    executable, pair = hilo.compile(hilo.parse(text), target), (WHOLE[:3, :2], np.int32(7))
+    executable.infeed.put(pair)
+    executable.channels[2].put(WHOLE[0, :2])
+    executable()
+    assert_close(executable.channels[1].get_nowait(), pair)
+    assert_close(executable.outfeed.get_nowait(), -WHOLE[0, :2])
+    executable.infeed.put((WHOLE[:, :2], np.int32(7)))
+    with pytest.raises(hilo.HiloError, match=r"the value on infeed to be f32\[<=4,2\], not float32\[6, 2\]"):
+        executable()
+
+
 def test_an_op_without_a_rule_is_named():
     with pytest.raises(hilo.HiloError, match="all-reduce on arrays with bounded sizes"):
         run("x = f32[<=4] parameter(0)\n ROOT r = all-reduce(x), replica_groups={}, to_apply=add_f32", "reference")

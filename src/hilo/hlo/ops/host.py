@@ -29,7 +29,17 @@ class HostCall(Effect):
     """Served by the executable's host on every target."""
 
 
-class Infeed(HostCall, name="infeed"):
+class Exchange(HostCall):
+    """Passes a value to or from a queue.
+
+    Once bounds are resolved, `bounded_shape` is that of the value on the queue, and the op's is a tuple of the padded
+    value and its sizes.
+    """
+
+    bounded_shape: Shape | None = field(default=None, kw_only=True)
+
+
+class Infeed(Exchange, name="infeed"):
     """`shape` is that of the value, then a token."""
 
     shape: Shape
@@ -42,7 +52,7 @@ class Infeed(HostCall, name="infeed"):
         return self.shape
 
 
-class Outfeed(HostCall, name="outfeed"):
+class Outfeed(Exchange, name="outfeed"):
     outfeed_shape: Shape | None = None
     outfeed_config: str = ""
 
@@ -75,7 +85,7 @@ class TransferStart(Transfer):
         self.require(all(a != b for a, b in self.source_target_pairs), "cannot pair a process with itself")
 
 
-class Send(TransferStart, HostCall, name="send"):
+class Send(TransferStart, Exchange, name="send"):
     def infer(self, x: Shape, token: Shape) -> Shape:
         self.require_token(token)
         return Shape.tuple_of([x.without_layout(), _CONTEXT, TOKEN])
@@ -97,7 +107,7 @@ class Recv(TransferStart, name="recv"):
         return self.shape
 
 
-class RecvDone(Transfer, HostCall, name="recv-done"):
+class RecvDone(Transfer, Exchange, name="recv-done"):
     def infer(self, transfer: Shape) -> Shape:
         return Shape.tuple_of([self.value_in_flight(transfer).without_layout(), TOKEN])
 

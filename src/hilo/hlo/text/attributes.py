@@ -45,7 +45,7 @@ class Attribute:
 
 
 _PATH = sequence_of(INTEGER)
-_VERSION = re.compile(r"-?[0-9]{1,10}")
+_VERSION = re.compile(r"-?[0-9]{1,9}")
 
 
 def _read_dimension(s: ShapeScanner) -> int:
@@ -86,7 +86,7 @@ def _read_composite(s: ShapeScanner) -> ops.Composite | None:
 
     start, found = s.position, dict(s.listed("{}", entry))
     if not _VERSION.fullmatch(version := found.get("composite.version", "0")):
-        raise s.error("A composite's version must be a whole number.", start)
+        raise s.error("A composite's version must be a whole number of at most 9 digits.", start)
     name = found.get("composite.name")
     return None if name is None else ops.Composite(name, found.get("composite.attributes", "{}"), int(version))
 

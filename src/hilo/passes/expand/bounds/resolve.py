@@ -1,5 +1,6 @@
 """Follows bounded sizes through a module, control flow included."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -41,17 +42,23 @@ class ResolveBounds:
             return module
         b, entry = Builder(), module.entry
         parameters = [b.parameter(_unbounded(x.shape), x.name) for x in entry.parameters]
-        arguments = [
-            [
-                Padded(Formula(b, x)).resized({d: Formula(b, b.parameter(_SIZE)) for d in sorted(leaf.bounded)})
-                for x, leaf in zip(flatten(b, new), old.shape.leaves())
-            ]
-            for new, old in zip(parameters, entry.parameters)
-        ]
+        sizes = (b.parameter(_SIZE) for _ in itertools.count())
+        arguments = [_with_sizes(b, new, old.shape, sizes) for new, old in zip(parameters, entry.parameters)]
         results = _replay(b, entry, arguments)
         value = laid_out_as(b, _arrays(b, results, entry.root.shape), _unbounded(entry.root.shape))
-        sizes = [x.size(d).node for x in results for d in range(len(x.array.dims))]
-        return replace(module, entry=b.build(entry.name, b.pack([value, *sizes])))
+        return replace(module, entry=b.build(entry.name, b.pack([value, *_every_size(results)])))
+
+
+def _with_sizes(b: Builder, value: Instruction, shape: Shape, sizes: Iterator[Instruction]) -> Leaves:
+    """A value from outside, which comes with a size for each bounded dimension of `shape`."""
+    return [
+        Padded(Formula(b, x)).resized({d: Formula(b, next(sizes)) for d in sorted(leaf.bounded)})
+        for x, leaf in zip(flatten(b, value), shape.leaves())
+    ]
+
+
+def _every_size(leaves: Leaves) -> list[Instruction]:
+    return [x.size(d).node for x in leaves for d in range(len(x.array.dims))]
 
 
 def _unbounded(shape: Shape) -> Shape:
@@ -87,6 +94,10 @@ def _instruction(b: Builder, node: Instruction, operands: list[Leaves]) -> Leave
     is_dynamic = any(x.sizes for x in leaves)
     if is_dynamic and isinstance(op, ops.Copy | ops.OptimizationBarrier):
         return leaves
+    if is_dynamic and isinstance(op, ops.Outfeed | ops.Send) and not op.attributes.get("source_target_pairs"):
+        return _send(b, node, *operands)
+    if isinstance(op, ops.Infeed | ops.RecvDone) and _is_bounded(node.shape) and not _is_from_replica(node):
+        return _receive(b, node, leaves[-1].array.node)
     if is_dynamic and isinstance(op, ops.BatchNorm):
         return _replay(b, _expanded(b, node), operands)
     if is_dynamic or isinstance(op, ops.SetDimensionSize | ops.DynamicReshape):
@@ -101,6 +112,31 @@ def _instruction(b: Builder, node: Instruction, operands: list[Leaves]) -> Leave
     new = Instruction(op, arrays, _unbounded(node.shape), node.source, node.name)
     b.effects += [new] * op.has_effect
     return [Padded(Formula(b, x)) for x in flatten(b, new)]
+
+
+def _send(b: Builder, node: Instruction, value: Leaves, token: Leaves) -> Leaves:
+    shape = node.operands[0].shape
+    op = node.op.clone(bounded_shape=shape)
+    op = op.clone(outfeed_shape=None) if isinstance(op, ops.Outfeed) else op
+    sent = b.emit(op, b.pack([_arrays(b, value, shape), *_every_size(value)]), token[0].array.node)
+    parts = [*(x.array.node for x in value), *b.unpack(sent)[1:]] if isinstance(op, ops.Send) else [sent]
+    return [Padded(Formula(b, x)) for x in parts]
+
+
+def _is_from_replica(node: Instruction) -> bool:
+    return bool(node.operands[0].op.attributes.get("source_target_pairs"))
+
+
+def _receive(b: Builder, node: Instruction, token: Instruction) -> Leaves:
+    shape = node.shape.elements[0]
+    whole = Shape.tuple_of([_unbounded(shape), *(_SIZE for leaf in shape.leaves() for _ in leaf.bounded)])
+    if isinstance(node.op, ops.Infeed):
+        received = b.emit(node.op.clone(shape=Shape.tuple_of([whole, token.shape]), bounded_shape=shape), token)
+    else:
+        zeros = unflatten(b, (b.full(x.dims, 0, x.dtype) for x in whole.leaves()), whole)
+        received = b.emit(node.op.clone(bounded_shape=shape), b.pack([zeros, b.constant(0, DType.U32), token]))
+    value, *sizes = b.unpack(b.element(received, 0))
+    return [*_with_sizes(b, value, shape, iter(sizes)), Padded(Formula(b, b.element(received, 1)))]
 
 
 def _expanded(b: Builder, node: Instruction) -> Computation:
