@@ -85,6 +85,22 @@ def loop(steps=100_000):
     return lambda x: lax.fori_loop(0, steps, advance, x), (_normal(16),)
 
 
+def kalman_filter(steps=1000):
+    """A loop with a small linear solve in each step."""
+
+    def run(motion, sensor, readings):
+        def advance(belief, reading):
+            mean, covariance = motion @ belief[0], motion @ belief[1] @ motion.T + 0.1 * jnp.eye(4)
+            spread = sensor @ covariance @ sensor.T + jnp.eye(2)
+            gain = jnp.linalg.solve(spread, sensor @ covariance).T
+            mean += gain @ (reading - sensor @ mean)
+            return (mean, covariance - gain @ spread @ gain.T), mean
+
+        return lax.scan(advance, (jnp.zeros(4), jnp.eye(4)), readings)[1]
+
+    return run, (0.3 * _normal(4, 4), _normal(2, 4), _normal(steps, 2))
+
+
 def _normal(*dims):
     return jnp.asarray(np.random.default_rng(0).standard_normal(dims, np.float32))
 
@@ -99,10 +115,12 @@ WORKLOADS = {
     "train-cnn": train_cnn,
     "ode-100k": ode,
     "loop-100k": loop,
+    "kalman-1k": kalman_filter,
     "sort-1m": lambda: (jnp.sort, (_normal(MILLION),)),
     "argsort-1m": lambda: (jnp.argsort, (_normal(MILLION),)),
     "scatter-1m": _scatter,
     "cumsum-1m": lambda: (jnp.cumsum, (_normal(MILLION),)),
     "fft-1m": lambda: (jnp.fft.fft, (_normal(MILLION).astype(jnp.complex64),)),
+    "fft-1024x256": lambda: (jnp.fft.fft, (_normal(1024, 256).astype(jnp.complex64),)),
     "fft-2^20": lambda: (jnp.fft.fft, (_normal(2**20).astype(jnp.complex64),)),
 }

@@ -81,6 +81,14 @@ def test_pretrained_model_with_gradients_left_enabled():
 
 
 @pytest.mark.sweep
+def test_an_exported_model_runs_in_xla():
+    xla = pytest.importorskip("tests.support.xla")
+    model, args = workloads.MODELS["minilm-1x32"]()
+    [actual] = xla.run_in_xla(hilo.export(model.eval(), args), *(x.numpy() for x in args))
+    assert_close(torch.tensor(actual), model(*args).detach())
+
+
+@pytest.mark.sweep
 @pytest.mark.parametrize("route", ["compile", "device"])
 @pytest.mark.parametrize("name", [*workloads.MODELS, *workloads.FUSIONS])
 def test_workload(name, route):

@@ -64,3 +64,8 @@ def test_lgamma_keeps_its_relative_accuracy_at_its_roots():
     x = np.array([1 + 1e-9, 1 - 1e-9, 2 + 1e-9, 2 - 1e-9])
     slope = scipy.digamma(np.rint(x))
     np.testing.assert_allclose(run("lgamma", [x], "reference"), slope * (x - np.rint(x)), rtol=1e-8)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_erf_inv_is_within_a_few_units_in_the_last_place(target):
+    np.testing.assert_array_max_ulp(run("erf_inv", [UNIT[:500]], target), scipy.erfinv(UNIT[:500]), 4)
