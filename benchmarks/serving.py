@@ -66,13 +66,17 @@ def decode(tokens=48):
         print(f"decoding SmolLM2, {name}: {tokens / best:.1f} tokens a second")
 
 
-def sizes(batches=200, compared=4):
+def sentence_batches(count):
     """The sentences are those of Python's own help topics."""
     text = " ".join(" ".join(pydoc_data.topics.topics.values()).split())
     sentences, rng = re.findall(r"[A-Z][a-z ,]{20,300}\.", text), np.random.default_rng(0)
-    tokenizer, model = AutoTokenizer.from_pretrained(MINILM), AutoModel.from_pretrained(MINILM)
-    chosen = (rng.choice(sentences, rng.integers(2, 17)).tolist() for _ in range(batches))
-    inputs = [tokenizer(batch, padding=True, return_tensors="pt") for batch in chosen]
+    tokenizer = AutoTokenizer.from_pretrained(MINILM)
+    chosen = (rng.choice(sentences, rng.integers(2, 17)).tolist() for _ in range(count))
+    return [tokenizer(batch, padding=True, return_tensors="pt") for batch in chosen]
+
+
+def sizes(batches=200, compared=4):
+    model, inputs = AutoModel.from_pretrained(MINILM), sentence_batches(batches)
     general, before = torch.compile(model, backend="hilo"), hilo.metrics().compiles
     for batch in inputs:
         general(**batch)

@@ -7,21 +7,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import hilo
+from benchmarks.device import Classifier
 from benchmarks.workloads import TinyGPT
 from tests.support.torch_device import assert_same, compiled, counting, to_device
-
-
-class Classifier(nn.Module):
-    """A ResNet whose forward returns its loss."""
-
-    def __init__(self, **config):
-        from transformers import ResNetConfig, ResNetForImageClassification
-
-        super().__init__()
-        self.net = ResNetForImageClassification(ResNetConfig(layer_type="basic", num_labels=10, **config))
-
-    def forward(self, pixels, labels):
-        return F.cross_entropy(self.net(pixels).logits, labels)
 
 
 def gpt(batch, length=128, vocab=4096, **config):
@@ -60,7 +48,7 @@ RUNS = [
     pytest.param(lambda: resnet(3, embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1]), 6, id="small-resnet"),
     pytest.param(lambda: gpt(8), 50, id="train-gpt", marks=pytest.mark.sweep),
     pytest.param(
-        lambda: resnet(8, hidden_sizes=[64, 128, 256, 512], depths=[2] * 4), 50, id="resnet-18", marks=pytest.mark.sweep
+        lambda: resnet(8), 50, id="resnet-18", marks=pytest.mark.sweep
     ),
 ]
 
