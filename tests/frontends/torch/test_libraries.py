@@ -85,7 +85,8 @@ def test_generation_gives_eagers_tokens(name, route, cache):
     model.compile(backend="hilo") if route == "compile" else model.to(hilo.device())
     with counting() as counts:
         assert model.generate(**prompt.to(model.device), **options, do_sample=False).tolist() == expected.tolist()
-    assert counts.executions >= 12 and compiles[-7] == compiles[-1] and not counts.fallbacks, counts.reasons
+    assert counts.executions >= 12 and not counts.fallbacks
+    assert compiles[-7] == hilo.metrics().compiles, counts.reasons
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -323,7 +324,10 @@ new_storage = _C._construct_storage_from_data_pointer
 
 
 def claim_spare_device(name: str, module: Any) -> None:
-    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module)
+    class Guard(_C._acc.DeviceGuard):
+        type_ = repeat(_C._autograd.DeviceType.PrivateUse1).__next__  # Autograd asks several times for each operator.
+
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend(name, module, device_guard=Guard())
     # It has no allocator, and libraries' calls of `torch.accelerator.empty_cache` and the like would raise.
     _C._accelerator_isAllocatorInitialized = lambda: False
     _C._accelerator_synchronizeDevice = module.synchronize

@@ -104,4 +104,4 @@ def test_generation_stops_compiling(cache, device):
     expected = copy.deepcopy(model).generate(prompt, **options)
     with counting() as counts:
         assert torch.equal(to_cpu(model.to(device).generate(prompt.to(device), **options)), expected)
-    assert compiles[-7] == compiles[-1] and not counts.fallbacks, counts.reasons
+    assert compiles[-7] == hilo.metrics().compiles and not counts.fallbacks, counts.reasons

@@ -12,7 +12,7 @@ from math import prod
 from typing import Any
 
 from hilo.errors import HiloError
-from hilo.frontends.torch.device.outlines import Outline, Wanted, map_sizes, sized_part, sizes_in
+from hilo.frontends.torch.device.outlines import Outline, Wanted, map_sizes, sized_part, sizes_in, sizes_of
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.planner import Planner
 from hilo.frontends.torch.recording.plans import Plan
@@ -39,7 +39,7 @@ class General:
         firsts = {column: i for i, column in reversed(list(enumerate(columns)))}
         self._firsts = [firsts[column] for column in columns]
         """For each item, the position of the first that was the same as it in every recording."""
-        series = {i: list(zip(*(sizes_in(sized_part(item)) for item in columns[i]))) for i in sorted(firsts.values())}
+        series = {i: list(zip(*map(sizes_of, columns[i]))) for i in sorted(firsts.values())}
         self._places = {s: (i, j) for i in series for j, s in enumerate(series[i]) if len(set(s)) > 1}
         if not 0 < len(self._places) <= _MOST_SERIES:
             raise NotGeneral("Too many sizes differ, or none does.")
@@ -48,7 +48,7 @@ class General:
 
         scalars = _scalars_of_steps(tape)
         self._items = {i: self._generalise(columns[i][-1], series[i], scalars.get(i, ())) for i in series}
-        self._predictions = {i: sizes_in(sized_part(item)) for i, item in self._items.items()}
+        self._predictions = {i: sizes_of(item) for i, item in self._items.items()}
         if self.symbols.settled() or self.sizes_for(outlines[-1]) is None:
             raise NotGeneral("The formulas do not hold.")
         items = [self._items[first] for first in self._firsts]
@@ -64,7 +64,7 @@ class General:
         items = outline.items
         if any(item != items[first] for item, first in zip(items, self._firsts)):
             return None
-        actual = {i: sizes_in(sized_part(items[i])) for i in self._predictions}
+        actual = {i: sizes_of(items[i]) for i in self._predictions}
         values = [actual[i][j] for i, j in self._places.values()]
         sizes = self.symbols.sizes(values)
         known = {dim: evaluate(dim, sizes) for dim in {dim for dims in self._predictions.values() for dim in dims}}

@@ -31,7 +31,7 @@ from hilo.frontends.torch.recording.tape import OFF_TAPE, Storage, Tape, storage
 from hilo.hlo.dtypes import DType
 from hilo.runtime.metrics import COUNTERS
 
-_FLOAT, _INTEGER = Varying(DType.F64), Varying(DType.S64)
+_VARYING = {float: Varying(DType.F64), int: Varying(DType.S64), bool: Varying(DType.PRED)}
 _TAKE_CPU_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put")
 
 
@@ -150,9 +150,9 @@ class LazyRecorder(Recorder):
 
     def describe_number(self, number: Any, may_vary: bool, scalars: list[Any]) -> Hashable:
         # Small integers are mostly written in the program, and code that knows them is much better.
-        if may_vary and (type(number) is float or (type(number) is int and 2 < abs(number) < 1 << 63)):
+        if may_vary and (kind := type(number)) in _VARYING and (kind is not int or 2 < abs(number) < 1 << 63):
             scalars.append(number)
-            return _FLOAT if type(number) is float else _INTEGER
+            return _VARYING[kind]
         return exactly(number)
 
     def require_compatible(self, tensor: Tensor, operator: Operator, is_written: bool = False) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.plans import Exact, Plan, Varying
 from hilo.frontends.torch.recording.tape import Tape
 from hilo.hlo.dims import Expr
+
+_ITEMS_KEPT = 1 << 11
 
 
 class Wanted(NamedTuple):
@@ -37,6 +40,11 @@ def sizes_in(described: Any) -> list[Any]:
     return sizes
 
 
+@lru_cache(_ITEMS_KEPT)
+def sizes_of(item: Plan | Geometry) -> list[Any]:
+    return sizes_in(sized_part(item))
+
+
 def sized_part(item: Plan | Geometry) -> Any:
     """What an item is given and what it gives. A stride along which nothing moves says nothing, and is left out."""
     if isinstance(item, Geometry):
@@ -61,6 +69,7 @@ class Outline:
         self.key = tuple(numbers), kinds, wiring, tuple((want.slot, want.donor) for want in wanted)
 
 
+@lru_cache(_ITEMS_KEPT)
 def _form(item: Plan | Geometry) -> Hashable:
     operator = item.operator if isinstance(item, Plan) else None
     return _Hashed((operator, map_sizes(sized_part(item), lambda size: min(size, 2))))

@@ -18,7 +18,7 @@ from hilo.reference.memory import address_of
 from hilo.runtime.executable import DirectExecutable
 
 _FOUND_LATE = "hilo found this when it ran the compiled program."
-_FORMATS = {DType.F64: "d", DType.S64: "q", DType.U64: "Q"}
+_FORMATS = {DType.F64: "d", DType.S64: "q", DType.U64: "Q", DType.PRED: "?7x"}
 
 
 def substitute(
