@@ -71,12 +71,14 @@ def interpreted(op, arrays):
     return np.asarray(evaluate_instruction(b.emit(op, *parameters), arrays))
 
 
-def assert_agrees(op, arrays, actual, context):
+def assert_agrees(op, arrays, actual, context, ranks_zeros=True):
     expected = interpreted(op, arrays)
     dtype = DType.of(expected.dtype)
     same = actual.view(f"u{dtype.size}") == expected.view(f"u{dtype.size}")
     if dtype.is_float:
         same |= np.isnan(actual) & np.isnan(expected)
+        if isinstance(op, (ops.Maximum, ops.Minimum, ops.Clamp)) and not ranks_zeros:
+            same |= actual == expected
         if isinstance(op, ops.Logistic):
             same |= (actual == 0) & np.isinf(np.exp(-arrays[0].astype(dtype.accumulator.numpy)))  # As in eager.
         if isinstance(op, APPROXIMATE) and not isinstance(op, ops.Sqrt):

@@ -29,7 +29,8 @@ def test_elementwise_ops(kind, most):
     every = list(cases(kind))
     for op, dtypes in random.Random(kind.name).sample(every, most or len(every)):
         arrays = operands_for(dtypes)
-        assert_agrees(op, arrays, hilo.compile(applying(op, dtypes, len(arrays[0])), "cuda")(*arrays), dtypes)
+        actual = hilo.compile(applying(op, dtypes, len(arrays[0])), "cuda")(*arrays)
+        assert_agrees(op, arrays, actual, dtypes, ranks_zeros=not INTERPRETING)  # NumPy's maximum does not.
 
 
 @over_testdata(30 if INTERPRETING else 300, seed=5)
