@@ -93,6 +93,11 @@ class Shape:
         return self.layout or Layout.row_major(self.rank)
 
     @property
+    def minor_dimension(self) -> int | None:
+        """The dimension along which neighbours in memory lie."""
+        return next((d for d in self.effective_layout.minor_to_major if self.dims[d] != 1), None)
+
+    @property
     def physical_dims(self) -> Dims:
         return self.effective_layout.physical_dims(self.dims)
 

@@ -3,8 +3,9 @@
 import numpy as np
 
 from hilo.hlo import ops
+from hilo.hlo.analysis.index_maps import folded_dims
 from hilo.hlo.builder import Builder
-from hilo.hlo.dims import concrete
+from hilo.hlo.dims import concrete, product
 from hilo.hlo.literal import Literal
 from hilo.hlo.module import Computation, Instruction, Module, post_order
 from hilo.passes.rewrite import rewrite_module, unflatten
@@ -16,6 +17,9 @@ MAX_BYTES = 1 << 16
 
 MAX_GENERATED_BYTES = 1 << 14
 """The same, where no operand is stored: enough for the positions that attention masks are made from."""
+
+MAX_TERMS = 1 << 29
+"""The most terms, in all, of a dot or a reduction of larger constants."""
 
 # A large transpose is better left to fold into its reader, which saves rearranging the weights.
 _CHEAP = (ops.Elementwise, ops.Reshape, ops.Slice, ops.Reverse, ops.BitcastConvert, ops.Concatenate)
@@ -46,9 +50,15 @@ def _size_limit(node: Instruction) -> int:
     stored = [x.shape for x in node.operands if isinstance(_under(x, (ops.Transpose,)).op, ops.Constant)]
     if any(shape.rank for shape in stored) or len(stored) == len(node.operands):
         held = sum(concrete(shape.byte_size) for shape in stored)
-        return max(MAX_BYTES, held) if isinstance(node.op, _CHEAP) else MAX_BYTES
+        return max(MAX_BYTES, held) if isinstance(node.op, _CHEAP) or _is_modest_sum(node) else MAX_BYTES
     # With only broadcasts and iotas to go on, fold nothing that would have fused into its reader for free.
     return -1 if isinstance(node.op, ops.Elementwise | ops.View | ops.BitcastConvert) else MAX_GENERATED_BYTES
+
+
+def _is_modest_sum(node: Instruction) -> bool:
+    """Such as a weight's norm, or the projection of a table of positions."""
+    is_sum = isinstance(node.op, ops.Dot | ops.Reduce) and node.shape.is_array and node.shape.dtype.is_float
+    return is_sum and concrete(node.shape.count * product(folded_dims(node))) <= MAX_TERMS
 
 
 def _is_known(x: Instruction) -> bool:

@@ -161,3 +161,17 @@ def test_the_mask_of_attention_is_found():
     (nest,) = lower_fusion(fusion.calls)
     plan, _ = plan_product(nest, host())
     assert visibility(plan.rows.term, scores_product(plan).fold, plan.depth[0])
+
+
+@pytest.mark.parametrize(
+    ("labels", "x", "w"),
+    [("bf01_oi01->bf01", "2,24,12,18", "24,1,{0},{0}"), ("b01f_01io->b01f", "2,12,18,24", "{0},{0},1,24")],
+)
+@pytest.mark.parametrize("size", [5, 7, 9])
+def test_wide_depthwise_convolutions(labels, x, w, size):
+    assert_matches_reference(f"""
+        x = f32[{x}] parameter(0)
+        w = f32[{w.format(size)}] parameter(1)
+        ROOT y = f32[{x}] convolution(x, w), dim_labels={labels}, feature_group_count=24,
+            window={{size={size}x{size} pad={size // 2}_{size // 2}x{size // 2}_{size // 2}}}
+    """)

@@ -148,6 +148,8 @@ def plan_merge(
         _require_epilogue(producer, consumer)
     elif producer.has(_FOLDS) and consumer.has(ops.Contraction):
         raise Refusal("an epilogue sees a tile, not whole rows")
+    if _breaks_rows(producer, consumer) or _breaks_rows(consumer, producer, (ops.Copy,)):
+        raise Refusal("a reduction needs its rows to lie together")
     loses_rows = producer.has(ops.Reduction) and points(consumer.loops) < min(points(producer.loops), _FEW_RESULTS)
     if loses_rows and max(producer.levels.values()) > _LARGE:
         raise Refusal("too few results to share among the cores")
@@ -158,6 +160,18 @@ def plan_merge(
     if any(_memory(x) in map(_memory, merge.reads) for x in destinations(consumer.root)):
         raise Refusal("the kernel would read what it is overwriting")
     return merge
+
+
+def _breaks_rows(moving: Group, reducing: Group, kinds: tuple[type, ...] = (ops.Copy, ops.Concatenate)) -> bool:
+    """Whether one group reduces, and the other changes what lies along the most minor dimension of a large array."""
+
+    def breaks(node: Instruction) -> bool:
+        if isinstance(node.op, ops.Concatenate):
+            return node.op.dimension == node.shape.minor_dimension and len(node.operands) > 2
+        return node.shape.minor_dimension != node.operands[0].shape.minor_dimension
+
+    large = (x for x in moving.members if isinstance(x.op, kinds) and tuning_size(x.shape.count) > _LARGE // 16)
+    return reducing.has(ops.Reduce) and moving.has(kinds) and any(map(breaks, large))
 
 
 def _require_epilogue(producer: Group, consumer: Group) -> None:

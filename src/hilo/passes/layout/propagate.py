@@ -95,8 +95,10 @@ class _Propagation:
         if isinstance(node.op, ops.Copy) and node.shape.layout:
             return node.shape.layout
         if (preference := self.preferences.get(node)) and preference.result:
-            gives_way = preference.only_minor and isinstance(wish, Layout) and not wish.tiles
-            return wish if gives_way and _minor(node, wish) == _minor(node, preference.result) else preference.result
+            if preference.only_minor and isinstance(wish, Layout) and not wish.tiles:
+                wished, preferred = (node.shape.with_layout(x).minor_dimension for x in (wish, preference.result))
+                return wish if wished == preferred else preference.result
+            return preference.result
         if isinstance(node.op, ops.Contraction | ops.Sort):
             return Layout.row_major(len(result_dims(node)))
         return None
@@ -156,11 +158,6 @@ class _Propagation:
             return hint(x.shape.count), wished, x in self.preferred
 
         return max(offers, key=merit)[1]
-
-
-def _minor(node: Instruction, layout: Placement) -> int | None:
-    assert isinstance(layout, Layout)
-    return next((d for d in layout.minor_to_major if node.shape.dims[d] != 1), None)
 
 
 def _part(placement: Placement, index: int) -> Placement:

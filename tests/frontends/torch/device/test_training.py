@@ -47,9 +47,7 @@ RUNS = [
     pytest.param(lambda: gpt(2, length=8, vocab=30, width=16, depth=1), 6, id="small-gpt"),
     pytest.param(lambda: resnet(3, embedding_size=4, hidden_sizes=[4, 8], depths=[1, 1]), 6, id="small-resnet"),
     pytest.param(lambda: gpt(8), 50, id="train-gpt", marks=pytest.mark.sweep),
-    pytest.param(
-        lambda: resnet(8), 50, id="resnet-18", marks=pytest.mark.sweep
-    ),
+    pytest.param(lambda: resnet(8), 50, id="resnet-18", marks=pytest.mark.sweep),
 ]
 
 

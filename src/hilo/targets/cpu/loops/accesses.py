@@ -1,5 +1,8 @@
 """Loads and stores, by how their offsets move from lane to lane."""
 
+from collections.abc import Sequence
+from functools import partial, reduce
+
 from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, variables_of
 from hilo.hlo.indexing import stride_along
@@ -30,36 +33,41 @@ def emit_load(frame: Frame, scope: Scope, term: Term) -> Value:
 
 
 def _load(frame: Frame, scope: Scope, term: Term) -> Value:
-    code = frame.code
+    code, stride = frame.code, _stride(scope, term)
     kind = Type(memory_element(term.dtype), scope.width_of(term.variables))
-    mask, stride = _mask(scope, term), _stride(scope, term)
-    if kind.lanes == 1:
+    if kind.lanes > 1 and stride not in (1, *SHORT_STRIDES):
+        return code.load(kind, _pointers(frame, scope, term), _mask(scope, term, [term.args[0]]))
+    for_all, by_lane = _conditions(scope, term.args[0])
+    mask, places, wide = _mask(scope, term, by_lane), None, kind
+    if kind.lanes == 1 or stride == 1:
         pointer = address(frame, scope, term)
-        return code.load(kind, code.select(mask, pointer, code.unit.data(bytes(8))) if mask else pointer)
-    if stride == 1:
-        return code.load(kind, _unless_unused(frame, scope, term, address(frame, scope, term)), mask)
-    if stride in SHORT_STRIDES:
-        pointer, places, wide_mask = _spread(frame, scope, term, stride, mask)
-        wide = code.load(kind.times(kind.lanes * _span(stride)), _unless_unused(frame, scope, term, pointer), wide_mask)
-        return code.shuffle(wide, places)
-    return code.load(kind, _pointers(frame, scope, term), mask)
+    else:
+        pointer, places, mask = _spread(frame, scope, term, stride, mask)
+        wide = kind.times(kind.lanes * _span(stride))
+    if for_all:  # Reading zeros needs no mask, and a masked load from an unmapped page is very slow.
+        is_inside = reduce(partial(code.binary, "and"), (scope.values[x] for x in for_all))
+        pointer = code.select(is_inside, pointer, code.unit.data(bytes(wide.lanes * term.dtype.size)))
+    value = code.load(wide, pointer, mask)
+    return code.shuffle(value, places) if places else value
 
 
-def _unless_unused(frame: Frame, scope: Scope, load: Term, pointer: Value) -> Value:
-    """The array's start if the guard rules out all lanes alike: a masked load from an unmapped page is very slow."""
-    conditions = [load.args[0]]
-    for condition in conditions:
-        if scope.width_of(condition.variables) > 1:
-            conditions += condition.args if isinstance(condition.op, ops.And) else ()
-        elif condition is not TRUE and condition in scope.values:
-            pointer = frame.code.select(scope.values[condition], pointer, frame.pointers[load.op.memory])
-    return pointer
+def _conditions(scope: Scope, guard: Term) -> tuple[list[Term], list[Term]]:
+    """A guard as the conditions that are the same in all lanes, and those that are not."""
+    waiting, for_all, by_lane = [guard] * (guard is not TRUE), [], []
+    for condition in waiting:
+        if scope.width_of(condition.variables) == 1:
+            for_all.append(condition)
+        elif isinstance(condition.op, ops.And) and all(x in scope.values for x in condition.args):
+            waiting += condition.args
+        else:
+            by_lane.append(condition)
+    return for_all, by_lane
 
 
 def emit_store(frame: Frame, scope: Scope, term: Term, past_caches: bool = False) -> None:
     code, width = frame.code, scope.width_of(term.variables)
     raw = code.splat(to_memory(code, frame.machine, scope.values[term.args[1]], term.dtype), width)
-    mask, stride = _mask(scope, term), _stride(scope, term)
+    mask, stride = _mask(scope, term, [term.args[0]]), _stride(scope, term)
     if past_caches and stride == 1 and mask is None and width * term.dtype.size >= frame.machine.vector_bytes:
         code.stream(raw, address(frame, scope, term))
     elif width == 1 or stride == 1:
@@ -75,13 +83,11 @@ def _stride(scope: Scope, access: Term) -> Dim | None:
     return lane_stride(access.op.dim, scope.lanes.variable) if scope.lanes else 0
 
 
-def _mask(scope: Scope, access: Term) -> Value | None:
+def _mask(scope: Scope, access: Term, conditions: Sequence[Term]) -> Value | None:
     width = scope.width_of(access.variables)
-    tail = scope.lanes.mask if scope.lanes and width > 1 else None
-    if access.args[0] is TRUE:
-        return tail
-    guard = scope.code.splat(scope.values[access.args[0]], width)
-    return scope.code.binary("and", guard, tail) if tail else guard
+    masks = [scope.code.splat(scope.values[x], width) for x in conditions if x is not TRUE]
+    masks += [scope.lanes.mask] if scope.lanes and scope.lanes.mask and width > 1 else []
+    return reduce(partial(scope.code.binary, "and"), masks) if masks else None
 
 
 def _pointers(frame: Frame, scope: Scope, access: Term) -> Value:

@@ -4,28 +4,28 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hilo.hlo.dims import Dim, Variable, variable
-from hilo.kernel.nest import Nest, typical
+from hilo.kernel.nest import Nest
 from hilo.kernel.partition import Partition
 from hilo.kernel.rewriting import bind, renamed_loops
-from hilo.kernel.terms import Inside
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.loops.emitter import emit_nest
 from hilo.targets.cpu.loops.streaming import with_streaming
+from hilo.targets.cpu.loops.unrolling import unrolled
 from hilo.targets.cpu.loops.vectorize import Plan, Vectorizer, count
 
 TASK_CYCLES = 3000
 """The least work that is worth handing to another thread."""
 
 _MOST_TASKS = 256
-_SHORT_LOOP, _MOST_COPIES, _MOST_TERMS = 4, 8, 600
 
 
 def emit_loop_kernel(frame: Frame, nests: Sequence[Nest]) -> None:
     """Each nest takes a range of the task numbers."""
     code = frame.code
     first: Dim = 0
-    for nest in map(_with_short_loops_unrolled, nests):
-        plan = with_streaming(Vectorizer(frame.machine).plan(nest), nest)
+    vectorizer = Vectorizer(frame.machine)
+    for nest in (unrolled(nest, vectorizer) for nest in nests):
+        plan = with_streaming(vectorizer.plan(nest), nest)
         partition = _partition(nest, plan)
         number = code.binary("sub", frame.task, frame.scope.scalar(first))
         with code.when(code.compare("ult", number, frame.scope.scalar(partition.count))):
@@ -36,17 +36,6 @@ def emit_loop_kernel(frame: Frame, nests: Sequence[Nest]) -> None:
         first += partition.count
         frame.kernel.cycles += plan.cycles
     frame.kernel.tasks = first
-
-
-def _with_short_loops_unrolled(nest: Nest) -> Nest:
-    """Writing out a loop of two or three lets its rounds share terms and folds, and settles conditions on it."""
-    copies = 1
-    for v in reversed(nest.loops):
-        longest = min(_SHORT_LOOP, _MOST_COPIES // copies, _MOST_TERMS // len(nest.terms))
-        is_short = isinstance(v.extent, int) and v.extent <= longest and v not in nest.serial
-        if is_short and (len(nest.loops) > 1 or any(isinstance(x.op, Inside) and v in x.variables for x in nest.terms)):
-            nest, copies = nest.unrolled(v), copies * typical(v)
-    return nest
 
 
 def _partition(nest: Nest, plan: Plan) -> Partition:

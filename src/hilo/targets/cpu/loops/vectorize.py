@@ -96,9 +96,8 @@ class Vectorizer:
     def _width(self, roots: Sequence[Term], lane: Variable, most_registers: int) -> int:
         body = walk(roots, lambda term: lane in term.variables)
         cycles = sum(self._cycles(term, lane, ()) for term in body)
-        width = self._lanes * (
-            most_registers if cycles < _WORTH_UNROLLING else 2 if cycles < 4 * _WORTH_UNROLLING else 1
-        )
+        registers = most_registers if cycles < _WORTH_UNROLLING else 2 if cycles < 4 * _WORTH_UNROLLING else 1
+        width = self._lanes * registers
         extent = typical(lane)
         if not isinstance(lane.extent, int):
             extent = max(extent, self._lanes)

@@ -43,7 +43,7 @@ class Blocking:
         depth_bytes = count(plan.depth) * size
 
         def sections_of(depth: int) -> Partition:
-            return Partition.of(plan.depth, depth, {plan.depth[-1]: plan.tile.round})
+            return Partition.of(plan.depth, depth, {plan.depth[-1]: plan.machine.lanes(size)})
 
         if plan.reduces_rows:
             # Reductions along the sum need whole rows, of which there are three copies: scores, kept terms, result.

@@ -11,7 +11,7 @@ from hilo.kernel import terms
 from hilo.kernel.nest import Nest
 from hilo.kernel.product import Span, offsets_in
 from hilo.kernel.rewriting import bind, renamed_loops, swap
-from hilo.kernel.terms import Load, Store
+from hilo.kernel.terms import Load
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import I64, Value
 from hilo.targets.cpu.code.scope import Scope
@@ -93,7 +93,7 @@ class _ProductKernel:
         emit_nest(self.frame, scope, epilogue)
 
     def _wishes(self, scope: Scope, stale: Value, is_replaced: Value, epilogue: Nest) -> list[Wish]:
-        """What the epilogue touches, if it comes next, and what the next step reads."""
+        """What the epilogue reads, if it comes next, and what the next step reads."""
         code, plan, multiplier = self.code, self.plan, self.multiplier
         is_last = code.compare("eq", scope.scalar(self.number), scope.scalar(self.sections - 1))
         task = minimum(self.task + (self.number + 1) // self.sections, self.task.extent - 1)
@@ -101,13 +101,13 @@ class _ProductKernel:
         moves_on = code.compare("ne", ahead.scalar(self.leader), scope.scalar(self.leader))
         is_new = code.select(is_last, code.binary("or", moves_on, is_replaced), stale)
 
-        accesses = (x for x in epilogue.terms if isinstance(x.op, Load | Store) and isinstance(x.op.memory, int))
-        wishes = [Wish(scope, x, epilogue.loops, is_last) for x in accesses]
+        loads = (x for x in epilogue.terms if isinstance(x.op, Load) and isinstance(x.op.memory, int))
+        wishes = [Wish(scope, x, epilogue.loops, is_last) for x in loads if x.variables >= set(epilogue.loops)]
         if self.scores:
             return wishes + self.scores.wishes(ahead, is_new)
         for_rows, for_panel = (is_new, ALWAYS) if self.blocking.rows_lead else (ALWAYS, is_new)
         wishes += multiplier.wishes(ahead, plan.panel, self.section, self.columns, for_panel)
-        if not multiplier.tile.fetches_rows:
+        if multiplier.wishes_for_rows:
             wishes += multiplier.wishes(ahead, plan.rows, self.section, self.rows, for_rows)
         return wishes
 

@@ -2,28 +2,30 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from hilo.hlo.dims import Dim, Variable, ceil_div, exact_quotient, most, product, variable
+from hilo.hlo.dims import Dim, Variable, ceil_div, exact_quotient, most, product, tuning_size, variable
 from hilo.hlo.indexing import linearize
 from hilo.kernel import terms
 from hilo.kernel.nest import Nest
-from hilo.kernel.product import Factor, Span, first_offset, offsets_in
+from hilo.kernel.product import Cover, Factor, Span, first_offset, offsets_in
 from hilo.kernel.rewriting import bind
 from hilo.kernel.terms import Inside, Load, Term, walk
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import I1, I64, Value, constant
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.elements.elementwise import memory_element
-from hilo.targets.cpu.loops.accesses import address, lane_stride
+from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, address, lane_stride
 from hilo.targets.cpu.loops.emitter import emit_nest
+from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.plan import Product
-from hilo.targets.cpu.products.tile import NO_WISHLIST, Operands, multiply_tile
-from hilo.targets.cpu.products.wishlist import Wish, write_wishlist
+from hilo.targets.cpu.products.tile import Operands, multiply_tile
+from hilo.targets.cpu.products.wishlist import Wish, Wishlist, write_wishlist
 
 
 class Matrix(NamedTuple):
@@ -67,8 +69,9 @@ class Multiplier:
         self.frame, self.code, self.plan, self.height = frame, frame.code, plan, blocking.height
         self.element = memory_element(plan.tile.dtype)
         # A tile that prefetches the next one's rows keeps less in the caches than a wish for a whole block does.
-        rows_pass = plan.rows_lie_ready and plan.is_far(plan.rows.term) and not blocking.rows_lead
-        self.tile = plan.tile._replace(fetches_rows=rows_pass and not plan.along_sum)
+        self.wishes_for_rows = not plan.rows_lie_ready or plan.along_sum or blocking.rows_lead
+        are_far = count(plan.rows.term.variables) * plan.tile.dtype.size > plan.machine.cache_bytes // 2
+        self.tile = plan.tile._replace(fetches_rows=are_far and not self.wishes_for_rows)
 
     def reserve(self, size: Dim) -> Value:
         """Bytes of scratch that terms can name as their memory."""
@@ -99,25 +102,24 @@ class Multiplier:
                 # Lanes past the end are computed and dropped; leftover subnormals there would be slow.
                 lane, last = variable("lane", plan.lanes), (columns.length - 1) // plan.lanes * plan.lanes
                 self._fill(scope, memory, line + last + lane, terms.constant(0, value.dtype), (*section.depth, lane))
-            # Loops that decide a convolution's padding go outside, so that its masks are computed least often.
-            guarded = frozenset().union(*(x.variables for x in walk([value]) if isinstance(x.op, Inside)))
-            inner = sorted((*section.depth, cover.loops[-1]), key=lambda v: v not in guarded)
-            loops = (*cover.loops, *section.depth) if plan.along_sum else (*cover.loops[:-1], *inner)
+            loops = (*cover.loops, *section.depth) if plan.along_sum else _along_span(cover, section, value)
             self._fill(scope, memory, line + cover.place * pitch, value, loops)
         return Matrix(self.code.advance(memory, scope.scalar(copies.slot * size), self.element), pitch, step)
 
     def rows(self, scope: Scope, section: Section, rows: Span, copies: Copies, term: Term | None = None) -> Matrix:
         """The block of `rows`, in place if possible. `term` stands in for the plan's."""
-        plan, cover = self.plan, rows.cover([])
+        plan = self.plan
         if plan.rows_lie_ready:
             return self._in_place(scope, plan.rows, section, rows)
+        cover = rows.cover(offsets_in([plan.rows.term] * (term is None)))
         (value,) = bind([term or plan.rows.term], {**section.values, **cover.values})
         height, pitch = most(rows.length), self._padded(section.length)
         memory, first = self.reserve(copies.slots * height * pitch * value.dtype.size), copies.slot * height * pitch
         start = self.code.advance(memory, scope.scalar(first), self.element)
         # The copy keeps the source's direction, if the tiles allow.
-        if term is None and not plan.along_sum and lane_stride(first_offset(value), cover.loops[0]) == 1:
-            copy, loops = Matrix(start, 1, height), (*section.depth, *cover.loops)
+        is_across = lane_stride(first_offset(value), cover.loops[-1]) in (1, *SHORT_STRIDES)
+        if is_across and term is None and not plan.along_sum:
+            copy, loops = Matrix(start, 1, height), _along_span(cover, section, value)
         else:
             copy, loops = Matrix(start, pitch), (*cover.loops, *section.depth)
         with self.code.when(copies.stale):
@@ -139,11 +141,12 @@ class Multiplier:
     def _fill(self, scope: Scope, memory: Value, offset: Dim, value: Term, loops: tuple[Variable, ...]) -> None:
         emit_nest(self.frame, scope, Nest((terms.store(memory, offset, value),), loops).coalesced())
 
-    def wishlist(self, scope: Scope, wishes: Sequence[Wish], sizes: tuple[Dim, Dim, Dim]) -> Value:
+    def wishlist(self, scope: Scope, wishes: Sequence[Wish], sizes: tuple[Dim, Dim, Dim]) -> Wishlist:
         """A list for the tiles to work through while they multiply these sizes."""
-        tile, (height, width, depth) = self.plan.tile, sizes
-        tiles = ceil_div(height, tile.rows) * ceil_div(width, tile.registers * tile.columns_in_register)
-        return write_wishlist(self.frame, wishes, scope.scalar(tiles * (depth // tile.round))) or NO_WISHLIST
+        tile, (height, width, depth) = self.tile, sizes
+        counts = height, ceil_div(width, tile.columns_in_register), depth // tile.terms_in_step
+        typical_work = math.prod(tuning_size(most(x)) for x in counts)
+        return write_wishlist(self.frame, wishes, scope.scalar(product(counts)), typical_work)
 
     def multiply(
         self,
@@ -151,10 +154,10 @@ class Multiplier:
         matrices: tuple[Matrix, Matrix, Matrix],
         sizes: tuple[Dim, Dim, Dim],
         accumulate: Value,
-        wishlist: Value,
+        wishlist: Wishlist,
     ) -> None:
         """Rows times panel into sums, for `sizes` (rows, columns, depth): whole tiles, then smaller ones."""
-        code, plan, tile = self.code, self.plan, self.tile
+        code, plan, tile = self.code, self.plan, self.tile._replace(density=wishlist.density)
         (rows, panel, sums), (height, width, depth) = matrices, sizes
 
         def at(matrix: Matrix, line: Value, element: str) -> Value:
@@ -166,7 +169,7 @@ class Multiplier:
                 *(at(rows, row, self.element), scope.scalar(rows.pitch), scope.scalar(rows.step)),
                 *(at(panel, column, self.element), scope.scalar(panel.pitch), scope.scalar(panel.step)),
                 *(code.advance(at(sums, row, tile.kind.element), column, tile.kind.element), scope.scalar(sums.pitch)),
-                *(scope.scalar(depth), accumulate, wishlist),
+                *(scope.scalar(depth), accumulate, wishlist.words),
             )
             multiply_tile(code, tile._replace(registers=wide, rows=tall), operands)
 
@@ -184,6 +187,12 @@ class Multiplier:
                 body(loop.index, piece)
                 loop.carried = [code.binary("add", loop.index, piece)]
             (done,) = loop.carried
+
+
+def _along_span(cover: Cover, section: Section, value: Term) -> tuple[Variable, ...]:
+    """Loops for a copy that runs along a span. Those that decide a convolution's padding go outside, with its masks."""
+    guarded = frozenset().union(*(x.variables for x in walk([value]) if isinstance(x.op, Inside)))
+    return *cover.loops[:-1], *sorted((*section.depth, cover.loops[-1]), key=lambda v: v not in guarded)
 
 
 def _pieces(size: int, block: Dim, total: Dim) -> list[int]:

@@ -11,10 +11,10 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from hilo.hlo.dtypes import DType
-from hilo.targets.cpu.code.llvm import I64, PTR, VOID, Function, Type, Unit, Value, constant, integers, zeros
+from hilo.targets.cpu.code.llvm import VOID, Function, Type, Unit, Value, integers, zeros
 from hilo.targets.cpu.elements.elementwise import memory_element
 from hilo.targets.cpu.machine import LINE_BYTES, Machine
-from hilo.targets.cpu.products.wishlist import fetch_share
+from hilo.targets.cpu.products.wishlist import Fetcher, Wishlist
 
 PANEL_BYTES = 256
 """The usual width of a panel."""
@@ -29,7 +29,7 @@ _SUMMED_TOGETHER = 4
 class Tile(NamedTuple):
     """`kind` is a register of sums, and `dtype` the factors' type. There are `rows` × `registers` of them.
 
-    A tile works in rounds. Each prefetches a share of a wishlist and, if `fetches_rows`, of the next tile's rows.
+    As it goes it prefetches from a wishlist of that `density`, and the next tile's rows if `fetches_rows`.
     """
 
     kind: Type
@@ -38,6 +38,7 @@ class Tile(NamedTuple):
     registers: int
     along_sum: bool = False
     fetches_rows: bool = False
+    density: float = 0
 
     @staticmethod
     def best(machine: Machine, kind: Type, dtype: DType, width: int, along_sum: bool) -> "Tile":
@@ -52,9 +53,9 @@ class Tile(NamedTuple):
         return 1 if self.along_sum else self.kind.lanes
 
     @property
-    def round(self) -> int:
-        """How many terms of the sum a round takes."""
-        return LINE_BYTES // self.dtype.size * (4 if self.along_sum else 1)
+    def terms_in_step(self) -> int:
+        """How many terms of the sum one multiplication of vectors takes."""
+        return self.kind.lanes * self.kind.bits // self.dtype.bits if self.along_sum else 1
 
 
 class Operands(NamedTuple):
@@ -76,9 +77,6 @@ class Operands(NamedTuple):
     wishlist: Value
 
 
-NO_WISHLIST = Value(PTR, "null", 0)
-
-
 def multiply_tile(code: Function, tile: Tile, operands: Operands) -> None:
     """Calls a function that has the constants among `operands` built in."""
     fixed = tuple(x.type if x.known is None else x for x in operands)
@@ -97,8 +95,8 @@ class _TileWriter(ABC):
         self.code, self.tile, self.kind, self.given = code, tile, tile.kind, operands
 
     @abstractmethod
-    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
-        """Add in `count` terms from number `first` on."""
+    def _step(self, k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
+        """Add in one step's terms, from number `k` on."""
 
     @abstractmethod
     def _finished(self, row: list[Value]) -> list[Value]:
@@ -119,19 +117,44 @@ class _TileWriter(ABC):
             code.store(x, place)
 
     def _sums(self) -> list[Value]:
-        code, tile, depth = self.code, self.tile, self.given.depth
-        whole = code.binary("and", depth, -tile.round)
+        code, tile, depth, terms = self.code, self.tile, self.given.depth, self.tile.terms_in_step
         sums = [zeros(self.kind)] * (tile.rows * tile.registers)
-        if whole.known != 0:
-            with code.loop(0, whole, tile.round, sums) as rounds:
-                for r in range(tile.rows * tile.fetches_rows):
-                    code.prefetch(self._row(tile.rows + r, rounds.index), level=2)
-                if self.given.wishlist != NO_WISHLIST:
-                    fetch_share(code, self.given.wishlist)
-                rounds.carried = self._steps(rounds.index, constant(I64, tile.round), rounds.carried)
-            sums = rounds.carried
-        rest = code.binary("sub", depth, whole)
-        return sums if rest.known == 0 else self._steps(whole, rest, sums)
+        unroll = 4 if 4 * len(sums) <= _LOOP_FMAS else 2
+        most, whole = (code.binary("and", depth, -size) for size in (unroll * terms, terms))
+        if most.known != 0:
+            sums = self._main_loop(most, unroll, sums)
+        if code.binary("sub", whole, most).known != 0:
+            with code.loop(most, whole, terms, sums) as loop:
+                loop.carried = self._step(loop.index, loop.carried)
+            sums = loop.carried
+        if terms > 1 and (rest := code.binary("sub", depth, whole)).known != 0:
+            with code.when(code.compare("sgt", rest, 0), sums):
+                mask = code.compare("slt", integers("i32", range(terms)), code.splat(code.resize(rest, "i32"), terms))
+                sums[:] = self._step(whole, sums, mask)
+        return sums
+
+    def _main_loop(self, stop: Value, unroll: int, sums: list[Value]) -> list[Value]:
+        code, tile, terms = self.code, self.tile, self.tile.terms_in_step
+        fetcher = Fetcher(code, Wishlist(self.given.wishlist, tile.density), unroll * len(sums))
+        with code.loop(0, stop, unroll * terms, [fetcher.start(), *sums]) as loop:
+            place, sums = fetcher.fetch(loop.carried[0]), loop.carried[1:]
+            if tile.fetches_rows:
+                self._fetch_rows(loop.index, unroll)
+            for ahead in range(unroll):
+                sums = self._step(code.binary("add", loop.index, ahead * terms), sums)
+            loop.carried = [place, *sums]
+        fetcher.finish(loop.carried[0])
+        return loop.carried[1:]
+
+    def _fetch_rows(self, k: Value, unroll: int) -> None:
+        """The rounds that it takes to go along one cache line take turns with the next tile's rows."""
+        code, given, rounds = self.code, self.given, LINE_BYTES // self.tile.dtype.size // unroll
+        turn = code.binary("and", code.binary("udiv", k, unroll), rounds - 1)
+        start = code.advance(self._row(self.tile.rows, k), code.binary("mul", turn, given.row_pitch), self.kind.element)
+        # Rows that are a multiple of this apart share sets of the first-level cache, which has no room for more.
+        level = 1 if given.row_pitch.known and given.row_pitch.known * self.tile.dtype.size % 2048 else 2
+        for r in range(0, self.tile.rows, rounds):
+            code.prefetch(code.advance(start, code.binary("mul", given.row_pitch, r), self.kind.element), level)
 
     def _row(self, r: int, k: Value) -> Value:
         return self._at(self.given.rows, self.given.row_pitch, r, self.given.row_step, k)
@@ -146,16 +169,7 @@ class _TileWriter(ABC):
 
 
 class _AlongColumns(_TileWriter):
-    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
-        code = self.code
-        unroll = 1 if count.known != self.tile.round else 4 if 4 * len(sums) <= _LOOP_FMAS else 2
-        with code.loop(0, count, unroll, sums) as loop:
-            k = code.binary("add", first, loop.index)
-            for ahead in range(unroll):
-                loop.carried = self._step(code.binary("add", k, ahead), loop.carried)
-        return loop.carried
-
-    def _step(self, k: Value, sums: list[Value]) -> list[Value]:
+    def _step(self, k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
         code, kind = self.code, self.kind
         columns = [code.load(kind, self._column(v * kind.lanes, k)) for v in range(self.tile.registers)]
         running, new = iter(sums), []
@@ -169,21 +183,9 @@ class _AlongColumns(_TileWriter):
 
 
 class _AlongSum(_TileWriter):
-    def _steps(self, first: Value, count: Value, sums: list[Value]) -> list[Value]:
-        code, lanes = self.code, self.kind.lanes * self.kind.bits // self.tile.dtype.bits
-        whole = code.binary("and", count, -lanes)
-        with code.loop(0, whole, lanes, sums) as loop:
-            loop.carried = self._step(code.binary("add", first, loop.index), lanes, None, loop.carried)
-        sums, rest = loop.carried, code.binary("sub", count, whole)
-        if rest.known != 0:
-            with code.when(code.compare("sgt", rest, 0), sums):
-                mask = code.compare("slt", integers("i32", range(lanes)), code.splat(code.resize(rest, "i32"), lanes))
-                sums[:] = self._step(code.binary("add", first, whole), lanes, mask, sums)
-        return sums
-
-    def _step(self, k: Value, lanes: int, mask: Value | None, sums: list[Value]) -> list[Value]:
+    def _step(self, k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
         code, tile, new = self.code, self.tile, list(sums)
-        kind = Type(memory_element(tile.dtype), lanes)
+        kind = Type(memory_element(tile.dtype), tile.terms_in_step)
         rows = [code.load(kind, self._row(r, k), mask) for r in range(tile.rows)]
         for c in range(tile.registers):
             column = code.load(kind, self._column(c, k), mask)

@@ -4,29 +4,36 @@ A burst of prefetches fills the queue of misses and stalls the loads behind it, 
 block of a wide array nor the start of the next task.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from hilo.hlo.dims import Dim, Variable, most, product, total, tuning_size, variables_of
 from hilo.kernel import terms
 from hilo.kernel.nest import Nest, typical
-from hilo.kernel.terms import Load, Store, Term
+from hilo.kernel.terms import Term
 from hilo.targets.cpu.code.frame import Frame, word
-from hilo.targets.cpu.code.llvm import PTR, Function, Value, integers
+from hilo.targets.cpu.code.llvm import I64, PTR, Function, Value, constant, integers
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.loops.accesses import address, lane_stride
 from hilo.targets.cpu.machine import LINE_BYTES
 
-_NEXT, _WRITES, _END, _PACE, _FIRST = 0, 1, 2, 3, 8
-"""A list's words: the places of the next address, of the first that will be written to, and past the last; how many
-to fetch in a round; then the addresses."""
+_NEXT, _STEP, _FIRST = 0, 1, 8
+"""A list's words: the place of the next address, how far that moves for each multiplication, then the addresses."""
 
+_FRACTION = 32
+"""The place and the step have this many bits after the point. A tile that comes too soon fetches a line again."""
+
+_DENSITY_STEPS = 48
+"""Densities are rounded up coarsely, so that similar kernels share their tiles."""
+
+_SPARSE = 2 / _DENSITY_STEPS
 _AT_ONCE = 8
-_FEWEST_LINES = 8
+_FEWEST_LINES, _MOST_FETCHES = 8, 8
 
 
 class Wish(NamedTuple):
-    """What `access` touches over `loops`, where `condition` holds."""
+    """What `access` reads over `loops`, where `condition` holds."""
 
     scope: Scope
     access: Term
@@ -44,26 +51,64 @@ class _Runs(NamedTuple):
     def most_lines(self) -> Dim:
         return product(most(v.extent) for v in self.wish.loops) * (most(self.length) // LINE_BYTES + 2)
 
+    @property
+    def typical_lines(self) -> int:
+        return math.prod(map(typical, self.wish.loops)) * math.ceil(tuning_size(most(self.length)) / LINE_BYTES)
 
-def write_wishlist(frame: Frame, wishes: Sequence[Wish], rounds: Value) -> Value | None:
-    """A list that takes `rounds` rounds to work through; None if nothing is worth fetching."""
+
+class Wishlist(NamedTuple):
+    """`density` is the most lines that it is likely to hold for each multiplication of vectors."""
+
+    words: Value
+    density: float
+
+
+NO_WISHLIST = Wishlist(Value(PTR, "null", 0), 0)
+
+
+def write_wishlist(frame: Frame, wishes: Sequence[Wish], work: Value, typical_work: int) -> Wishlist:
+    """A list that lasts for `work` multiplications."""
     code, room = frame.code, frame.machine.cache_bytes // LINE_BYTES
-    wanted = [x for x in map(_as_runs, wishes) if x and _FEWEST_LINES <= tuning_size(x.most_lines) <= room]
+    wanted = [x for x in map(_as_runs, wishes) if x and _FEWEST_LINES <= x.typical_lines <= room]
     if not wanted:
-        return None
-    words = frame.reserve(8 * (_FIRST + total(x.most_lines for x in wanted) + _AT_ONCE))
-    end, ends = [frame.scope.scalar(_FIRST)], []
-    for kind in (Load, Store):
-        for runs in wanted:
-            if isinstance(runs.wish.access.op, kind):
-                with code.when(runs.wish.condition, end):
-                    end[0] = _append(frame, runs.wish.scope, runs, runs.wish.loops, words, end[0])
-        ends.append(end[0])
-    rounds = code.intrinsic("smax", rounds, 1)
-    pace = code.binary("udiv", code.binary("add", code.binary("sub", end[0], _FIRST + 1), rounds), rounds)
-    for place, value in zip((_NEXT, _WRITES, _END, _PACE), (frame.scope.scalar(_FIRST), *ends, pace)):
-        code.store(value, code.advance(words, place, "i64"))
-    return words
+        return NO_WISHLIST
+    words, end = frame.reserve(8 * (_FIRST + total(x.most_lines for x in wanted) + _AT_ONCE)), [constant(I64, _FIRST)]
+    code.store(words, code.advance(words, _FIRST, "i64"))  # Something near to fetch, if no condition holds.
+    for runs in wanted:
+        with code.when(runs.wish.condition, end):
+            end[0] = _append(frame, runs.wish.scope, runs, runs.wish.loops, words, end[0])
+    length = code.binary("shl", code.binary("sub", end[0], _FIRST), _FRACTION)
+    code.store(code.binary("udiv", length, code.intrinsic("smax", work, 1)), code.advance(words, _STEP, "i64"))
+    code.store(constant(I64, _FIRST << _FRACTION), code.advance(words, _NEXT, "i64"))
+    density = sum(x.typical_lines for x in wanted) / max(typical_work, 1)
+    return Wishlist(words, math.ceil(density * _DENSITY_STEPS) / _DENSITY_STEPS)
+
+
+class Fetcher:
+    """Works through a list in a loop, each round of which has `work` multiplications. The loop carries the place."""
+
+    def __init__(self, code: Function, wishlist: Wishlist, work: int) -> None:
+        self._code, self._words = code, wishlist.words
+        self._fetches = min(math.ceil(wishlist.density * work), _MOST_FETCHES)
+        # The first-level cache is the better goal, but it can await only a few lines at once.
+        self._level = 1 if wishlist.density <= _SPARSE else 2
+        if self._fetches:
+            self._step = code.binary("udiv", code.binary("mul", word(code, self._words, _STEP), work), self._fetches)
+
+    def start(self) -> Value:
+        return word(self._code, self._words, _NEXT) if self._fetches else constant(I64, 0)
+
+    def fetch(self, place: Value) -> Value:
+        code = self._code
+        for _ in range(self._fetches):
+            line = code.load(PTR, code.advance(self._words, code.binary("lshr", place, _FRACTION), "i64"))
+            code.prefetch(line, self._level)
+            place = code.binary("add", place, self._step)
+        return place
+
+    def finish(self, place: Value) -> None:
+        if self._fetches:
+            self._code.store(place, self._code.advance(self._words, _NEXT, "i64"))
 
 
 def _as_runs(wish: Wish) -> _Runs | None:
@@ -72,8 +117,7 @@ def _as_runs(wish: Wish) -> _Runs | None:
     if any(v not in wish.loops and v not in wish.scope.positions for v in used):
         return None
     used = used.union(*(variables_of(v.extent) for v in used))
-    memory, offset, zero = access.op.memory, access.op.dim, terms.constant(0, access.dtype)
-    bare = terms.store(memory, offset, zero) if isinstance(access.op, Store) else terms.load(memory, offset, zero.dtype)
+    bare = terms.load(access.op.memory, access.op.dim, access.dtype)
     nest = Nest((bare,), tuple(v for v in wish.loops if v in used)).coalesced()
     strides = {v: lane_stride(nest.offsets[0], v) for v in nest.loops if v not in nest.bounding}
     dense = {v: x for v, x in strides.items() if isinstance(x, int) and 0 < x * access.dtype.size < LINE_BYTES}
@@ -101,14 +145,3 @@ def _append(frame: Frame, scope: Scope, runs: _Runs, loops: Sequence[Variable], 
         code.store(loop.carried[0], code.advance(words, code.binary("add", end, loop.index), "i64"))
         loop.carried = [code.binary("add", loop.carried[0], _AT_ONCE * LINE_BYTES)]
     return code.binary("add", end, lines)
-
-
-def fetch_share(code: Function, words: Value) -> None:
-    """Prefetch one round's part of a list."""
-    first = word(code, words, _NEXT)
-    stop = code.intrinsic("smin", code.binary("add", first, word(code, words, _PACE)), word(code, words, _END))
-    code.store(stop, code.advance(words, _NEXT, "i64"))
-    middle = code.intrinsic("smax", first, code.intrinsic("smin", stop, word(code, words, _WRITES)))
-    for span, to_write in (((first, middle), False), ((middle, stop), True)):
-        with code.loop(*span) as loop:
-            code.prefetch(code.load(PTR, code.advance(words, loop.index, "i64")), level=2, to_write=to_write)
