@@ -145,3 +145,13 @@ def test_reshapes_that_cut_across_each_other_end_a_kernel():
         for i, rows in enumerate([2, 5, 9, 16, 3, 10] * 5)
     )
     assert len(work_in_kernels("\n".join(["x0 = f32[720] parameter(0)", *shuffles]))) > 1
+
+
+def test_sums_of_rows_and_of_columns_do_not_nest():
+    def sinkhorn(i):
+        return f"""s{i} = reduce(x{i}, zero), dimensions={{{i % 2}}}, to_apply=add_f32
+            b{i} = f32[8,8] broadcast(s{i}), dimensions={{{1 - i % 2}}}  x{i + 1} = divide(x{i}, b{i})"""
+
+    start = "x = f32[8,8] parameter(0)  x0 = exponential(x)  zero = f32[] constant(0)"
+    kernels = work_in_kernels("\n".join([start, *map(sinkhorn, range(8))]))
+    assert [kernel.count("reduce") for kernel in kernels] == [1] * 8

@@ -60,6 +60,8 @@ class Merge:
     rows: list[Loops] = field(default_factory=list)
     levels: dict[Loops, int] = field(default_factory=dict)
     work: float = 0
+    crosses_rows: bool = False
+    """Whether a reduction that is not hoisted runs along one of the kernel's own loops."""
 
     def trace(self, position: Mapping[Instruction, int], model: CostModel) -> Merge:
         producer, consumer = self.producer, self.consumer
@@ -80,6 +82,8 @@ class Merge:
                 folded, needed = operand_visits(node, visit, preferred)
                 if folded:
                     self.levels.setdefault(visit.loops | folded, self._evaluations(node, visit) * points(folded))
+                if isinstance(node.op, ops.Reduce) and points(folded) > _WRITTEN_OUT and visit.loops not in self.rows:
+                    self.crosses_rows |= bool(visit.loops) and not folded.isdisjoint(consumer.loops)
                 for operand, its_visit in needed:
                     visits.setdefault(operand, {})[its_visit] = None
             if node in self.outputs and not any(self._can_store(node, visit) for visit in here):
@@ -154,6 +158,8 @@ def plan_merge(
     if loses_rows and max(producer.levels.values()) > _LARGE:
         raise Refusal("too few results to share among the cores")
     merge = Merge(producer, consumer, outputs).trace(position, model)
+    if merge.crosses_rows:  # Each would be computed again inside the other, at a cost that compounds.
+        raise Refusal("its reduction runs across the kernel's rows")
     indices = (i for at in merge.reads.values() for visit in at for i in visit.at)
     if producer.has((ops.Reshape, ops.Bitcast)) and any(len([*operations_in(i)]) > _MOST_DIVISIONS for i in indices):
         raise Refusal("its indices would cost more than its elements")
