@@ -39,8 +39,16 @@ _SEND = f"""{_TOKEN}a = send(x, t), channel_id=1, is_host_transfer=true
     b = send-done(a), channel_id=1, is_host_transfer=true"""
 _RECV = f"""{_TOKEN}a = (f32[4], u32[], token[]) recv(t), channel_id=2, is_host_transfer=true
     b = recv-done(a), channel_id=2, is_host_transfer=true"""
-_BEGUN = "a = begin-all-reduce(x), to_apply=sum  r = f32[3,4] end-all-reduce(a)"
-NOT_IN_XLA = ("begin-all-reduce", "end-all-reduce", "dft")
+_BEGINNINGS = {
+    "begin-all-reduce": "to_apply=sum",
+    "begin-reduce-scatter": "dimensions={1}, to_apply=sum",
+    "begin-all-gather": "dimensions={1}",
+    "begin-all-to-all": "dimensions={1}",
+    "begin-collective-broadcast": "replica_groups={{0}}",
+    "begin-collective-permute": "source_target_pairs={{0,0}}",
+}
+_BEGUN = {name: f"a = {name}(x), {rest}  r = f32[3,4] end-collective(a)" for name, rest in _BEGINNINGS.items()}
+NOT_IN_XLA = (*_BEGUN, "end-collective", "dft")
 _MATRIX = "a = f32[2,2] constant({{4, 1}, {1, 3}})\n"
 
 EXAMPLES = {
@@ -53,8 +61,8 @@ EXAMPLES = {
     "after-all": f"{_TOKEN}r = after-all(t, t)",
     "all-gather": "r = all-gather(x), dimensions={1}, replica_groups={{0}}, channel_id=1, use_global_device_ids=true",
     "all-reduce": "r = all-reduce(x, v), to_apply=sum, replica_groups={{0}}",
-    "begin-all-reduce": _BEGUN,
-    "end-all-reduce": _BEGUN,
+    **_BEGUN,
+    "end-collective": _BEGUN["begin-all-reduce"],
     "all-to-all": "r = all-to-all(x), dimensions={1}, replica_groups={{0}}",
     "batch-norm-grad": "a = abs(v)  r = batch-norm-grad(x, v, v, a, y), epsilon=0.25, feature_index=1",
     "batch-norm-inference": "a = abs(v)  r = batch-norm-inference(x, v, v, v, a), epsilon=0.25, feature_index=1",

@@ -17,13 +17,13 @@ def checks_in(module):
     return [name for name in vars(module) if name.startswith("check_")]
 
 
-def run_on_ranks(count, module, names):
+def run_on_ranks(count, module, names, target="cpu"):
     """For each name, the failures of `module.name(rank, count)`."""
     from hilo.runtime.replicas.launch import launch
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HILO_COLLECTIVE_TIMEOUT", "120")
-        reports = launch(_run, count, [count, module.__name__, names])
+        reports = launch(_run, count, [count, module.__name__, names], target=target)
     return {name: "".join(report[name] for report in reports) for name in names}
 
 

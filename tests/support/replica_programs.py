@@ -52,6 +52,7 @@ def program(body, count):
     text = f"{COMBINERS}{_HELPERS}x = f32[4,8] parameter(0)\n{body}"
     for name, groups in (
         ("RING", [[i, (i + 1) % count] for i in range(count)]),
+        ("EVERYONE", [list(range(count))]),
         ("BACKWARDS", [list(reversed(range(count)))]),
         ("PAIRS", [[i, i + count // 2] for i in range(count // 2)]),
     ):

@@ -11,7 +11,7 @@ from hilo.errors import ArgumentError, HiloError, InternalError, UnsupportedErro
 from hilo.hlo import ops
 from hilo.hlo.module import Computation, Module
 from hilo.hlo.verifier import verify
-from hilo.passes.collectives import BucketAllReduces, OverlapAllReduces
+from hilo.passes.collectives import BucketAllReduces, OverlapCollectives
 from hilo.passes.collector import collector_paused
 from hilo.passes.concatenations import SplitConcatenations
 from hilo.passes.copies import InsertCopies
@@ -44,10 +44,11 @@ def pipeline(target: Target) -> Pipeline:
         Fixpoint(Simplify(), Dce(), Narrow(), Hoist()),
         SplitConcatenations(),
         BucketAllReduces(),
-        OverlapAllReduces(),
+        OverlapCollectives(),
         *target.lowering_passes,
         AssignLayouts(target.layout_preference),
         Fuse(target.cost_model),
+        *target.passes_after_fusion,
         Schedule(),
         InsertCopies(),
         VerifyForTarget(target),

@@ -42,6 +42,9 @@ class Target(Protocol):
         """The target's own rewrites, run on simplified HLO before layouts are assigned."""
 
     @property
+    def passes_after_fusion(self) -> Sequence[Pass]: ...
+
+    @property
     def cost_model(self) -> CostModel: ...
 
     def has_kernel_for(self, instruction: Instruction) -> bool:

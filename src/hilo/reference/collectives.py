@@ -78,7 +78,7 @@ class Process(ABC):
         return unflatten(node.shape, iter(self._collect(node, operands)))
 
     def begin(self, node: Instruction, operands: Parcel) -> Callable[[], Parcel]:
-        """Start an all-reduce, after which the operands may change. What it gives waits for the results."""
+        """Start a collective, after which the operands may change. What it gives waits for the results."""
         results = [np.array(x) for x in self._collect(node, operands)]
         return lambda: results
 
@@ -158,7 +158,7 @@ def fold(op: ops.Combining, pieces: Sequence[Array]) -> Array:
 
 def meeting_for(node: Instruction, operands: Parcel, members: Sequence[object]) -> Meeting:
     op = node.op
-    name = ops.AllReduce.name if isinstance(op, ops.BeginAllReduce) else op.name
+    name = op.name.removeprefix("begin-")
     how = f" by {op.to_apply.root.op.name}" if isinstance(op, ops.Combining) else ""
     along = "".join(f" along {value}" for key, value in op.attributes.items() if key.startswith("dimension"))
     return Meeting(f"{name} of {_shapes(operands)}{how}{along} among {list(members)}", node.source)
@@ -175,15 +175,24 @@ def _shapes(arrays: Parcel) -> str:
     return ", ".join(str(Shape(DType.of(x.dtype), x.shape)) for x in arrays)
 
 
-def _parcels(node: Instruction, operands: Parcel, count: int) -> list[Parcel]:
-    """What goes to each member of a group."""
+def require_even_shares(node: Instruction, operands: Parcel, count: int) -> None:
     match node.op:
         case ops.ReduceScatter(dimension=dimension) | ops.AllToAll(dimensions=(dimension,)):
-            if not any(x.shape[dimension] % count for x in operands):
-                return list(zip(*(np.split(x, count, dimension) for x in operands)))
+            are_even = not any(x.shape[dimension] % count for x in operands)
         case ops.AllToAll():
-            if len(operands) == count and len({(x.shape, x.dtype) for x in operands}) == 1:
-                return [[x] for x in operands]
+            are_even = len(operands) == count and len({(x.shape, x.dtype) for x in operands}) == 1
         case _:
-            return [operands] * count
-    raise ArgumentError(f"{node.op.name} cannot share {_shapes(operands)} evenly among {count}.", at=node.source)
+            return
+    if not are_even:
+        raise ArgumentError(f"{node.op.name} cannot share {_shapes(operands)} evenly among {count}.", at=node.source)
+
+
+def _parcels(node: Instruction, operands: Parcel, count: int) -> list[Parcel]:
+    """What goes to each member of a group."""
+    require_even_shares(node, operands, count)
+    match node.op:
+        case ops.ReduceScatter(dimension=dimension) | ops.AllToAll(dimensions=(dimension,)):
+            return list(zip(*(np.split(x, count, dimension) for x in operands)))
+        case ops.AllToAll():
+            return [[x] for x in operands]
+    return [operands] * count

@@ -16,7 +16,7 @@ RULES[ops.SendDone] = lambda step, transfer: TOKEN_VALUE
 
 
 @rule(ops.CustomCall, ops.Infeed, ops.Outfeed, ops.Send, ops.RecvDone, ops.Trace, ops.RngGetAndUpdateState)
-@rule(*ops.COLLECTIVES, ops.BeginAllReduce, ops.EndAllReduce, ops.ReplicaId, ops.PartitionId)
+@rule(*ops.BEGINNINGS, *ops.BEGINNINGS.values(), ops.EndCollective, ops.ReplicaId, ops.PartitionId)
 def host_call(step: Step, *operands: Value) -> Value:
     return step.machine.host(step.node, operands)
 

@@ -65,13 +65,13 @@ class Host:
                 else:
                     self.channels[op.channel_id].put(_to_send(op, operands[0]))
                 return operands[0], np.zeros((), np.uint32), TOKEN_VALUE
-            case ops.BeginAllReduce():
+            case ops.Beginning():
                 ticket = next(self._tickets)
                 self._begun[ticket] = current_process().begin(node, operands)
                 return np.array(ticket, np.int64)
-            case ops.EndAllReduce():
+            case ops.EndCollective():
                 if not (wait := self._begun.pop(int(operands[0]), None)):
-                    raise ArgumentError(f"{op.name} needs the ticket of an all-reduce that has begun.", at=node.source)
+                    raise ArgumentError(f"{op.name} needs the ticket of a collective that has begun.", at=node.source)
                 return unflatten(node.shape, iter(wait()))
             case ops.Collective() | ops.ReplicaId() | ops.PartitionId():
                 return current_process().evaluate(node, operands)

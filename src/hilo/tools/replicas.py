@@ -36,7 +36,7 @@ class Job:
             raise UnsupportedError("Replicas need PyTorch.", hint="Install it, or simulate with --target reference.")
         from hilo.runtime.replicas.launch import launch
 
-        return launch(self._run_rank, self.grid.size, [target])
+        return launch(self._run_rank, self.grid.size, [target], target=target)
 
     def _run_rank(self, rank: int, target: str) -> Any:
         os.environ["HILO_NUM_PARTITIONS"] = str(self.grid.partitions)

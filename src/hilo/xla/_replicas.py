@@ -7,6 +7,7 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from hilo import settings
 from hilo.errors import ArgumentError
 from hilo.frontends.torch.device import api
 from hilo.runtime.replicas import launch as processes
@@ -29,7 +30,7 @@ def launch(
 ) -> None:
     """Call `fn(index, *args)` in a process group: torchrun's if that started the script, or else `nprocs` new ones."""
     if distributed.is_torchelastic_launched() and not distributed.is_initialized():
-        distributed.init_process_group("gloo")
+        processes.join_group(settings.target())
     if distributed.is_initialized() or debug_single_process or nprocs == 1:
         _run(runtime.global_ordinal(), fn, args)
     else:

@@ -26,7 +26,7 @@ def test_only_independent_neighbours_of_one_kind_share_a_bucket(rest, most_bytes
 
 
 def test_work_runs_between_a_beginning_and_its_end():
-    body = """a = all-reduce(x), to_apply=add_f32  y = exponential(x)  b = all-reduce(y), to_apply=max_f32
+    body = """a = all-reduce(x), to_apply=add_f32  y = exponential(x)  b = all-gather(y), dimensions={0}
         c = all-reduce(a), to_apply=add_f32  r = tuple(b, c)"""
     steps = pipeline(CpuTarget())(program(body, 2)).entry.instructions
     names = [node.op.name.partition("-")[0] for node in steps if isinstance(node.op, ops.Effect | ops.Fusion)]

@@ -184,8 +184,8 @@ _WITHOUT_COUNTERPART = (
     ops.SendDone,
     ops.RecvDone,
     ops.Dft,
-    ops.BeginAllReduce,
-    ops.EndAllReduce,
+    *ops.BEGINNINGS.values(),
+    ops.EndCollective,
 )
 
 ROWS = {op: _row(op, name.replace("-", "_")) for name, op in OPS.items() if op not in _WITHOUT_COUNTERPART}

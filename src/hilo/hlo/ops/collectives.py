@@ -5,7 +5,7 @@ from dataclasses import field
 from hilo.hlo.dims import Dim, exact_quotient
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Computation
-from hilo.hlo.op import one_or_tuple
+from hilo.hlo.op import Op, one_or_tuple
 from hilo.hlo.ops.host import Groups, HostCall
 from hilo.hlo.shape import Shape
 
@@ -77,25 +77,6 @@ class Combining(GroupCollective):
 class AllReduce(Combining, name="all-reduce"): ...
 
 
-class BeginAllReduce(Combining, name="begin-all-reduce"):
-    """Copies its operands and starts on them in the background. Unlike XLA's all-reduce-start, it gives a ticket."""
-
-    def infer(self, first: Shape, *rest: Shape) -> Shape:
-        super().infer(first, *rest)
-        return _TICKET
-
-
-class EndAllReduce(HostCall, name="end-all-reduce"):
-    """Waits for the all-reduce with this ticket."""
-
-    shape: Shape
-    from_result = ("shape",)
-
-    def infer(self, ticket: Shape) -> Shape:
-        self.require_match("its operand", ticket, _TICKET)
-        return self.shape
-
-
 class ReduceScatter(Combining, name="reduce-scatter"):
     dimension: int
 
@@ -143,7 +124,52 @@ class CollectivePermute(Collective, name="collective-permute"):
         return super().result_for(x)
 
 
-COLLECTIVES = AllReduce, ReduceScatter, AllGather, AllToAll, CollectiveBroadcast, CollectivePermute
+class Beginning(Collective):
+    """Copies its operands and starts on them in the background. Unlike XLA's `-start` ops, it gives a ticket."""
+
+    def infer(self, first: Shape, *rest: Shape) -> Shape:
+        super().infer(first, *rest)
+        return _TICKET
+
+
+class BeginAllReduce(Beginning, AllReduce, name="begin-all-reduce"): ...
+
+
+class BeginReduceScatter(Beginning, ReduceScatter, name="begin-reduce-scatter"): ...
+
+
+class BeginAllGather(Beginning, AllGather, name="begin-all-gather"): ...
+
+
+class BeginAllToAll(Beginning, AllToAll, name="begin-all-to-all"): ...
+
+
+class BeginCollectiveBroadcast(Beginning, CollectiveBroadcast, name="begin-collective-broadcast"): ...
+
+
+class BeginCollectivePermute(Beginning, CollectivePermute, name="begin-collective-permute"): ...
+
+
+class EndCollective(HostCall, name="end-collective"):
+    """Waits for the collective with this ticket."""
+
+    shape: Shape
+    from_result = ("shape",)
+
+    def infer(self, ticket: Shape) -> Shape:
+        self.require_match("its operand", ticket, _TICKET)
+        return self.shape
+
+
+BEGINNINGS: dict[type[Op], type[Beginning]] = {
+    AllReduce: BeginAllReduce,
+    ReduceScatter: BeginReduceScatter,
+    AllGather: BeginAllGather,
+    AllToAll: BeginAllToAll,
+    CollectiveBroadcast: BeginCollectiveBroadcast,
+    CollectivePermute: BeginCollectivePermute,
+}
+"""Each collective, and the op that only begins it."""
 
 
 def _resized(x: Shape, dimension: int, size: Dim) -> Shape:

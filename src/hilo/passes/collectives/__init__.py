@@ -1,6 +1,6 @@
-"""Makes all-reduces few, and lets them run beside the work that follows. Neither pass changes their order."""
+"""Makes all-reduces few, and lets collectives run beside the work that follows. Their order never changes."""
 
 from hilo.passes.collectives.buckets import BucketAllReduces
-from hilo.passes.collectives.overlap import OverlapAllReduces
+from hilo.passes.collectives.overlap import OverlapCollectives
 
-__all__ = ["BucketAllReduces", "OverlapAllReduces"]
+__all__ = ["BucketAllReduces", "OverlapCollectives"]

@@ -24,9 +24,7 @@ class BucketAllReduces:
         room = 0
         for position, (node, read) in enumerate(zip(computation.effects, last_effects_read(computation))):
             size = sum(hint(leaf.byte_size) for leaf in node.shape.leaves())
-            fits = (
-                bool(buckets) and isinstance(node.op, ops.AllReduce) and node.op == buckets[-1][0].op and size <= room
-            )
+            fits = bool(buckets) and type(node.op) is ops.AllReduce and node.op == buckets[-1][0].op and size <= room
             if not (fits and read < position - len(buckets[-1])):
                 buckets.append([])
                 room = self.most_bytes
@@ -35,7 +33,7 @@ class BucketAllReduces:
         return buckets
 
     def _join(self, computation: Computation) -> Computation:
-        if sum(isinstance(node.op, ops.AllReduce) for node in computation.effects) < 2:
+        if sum(type(node.op) is ops.AllReduce for node in computation.effects) < 2:
             return computation
         b, new = Builder(), {x: x for x in computation.parameters}
 

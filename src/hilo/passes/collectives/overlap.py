@@ -1,4 +1,4 @@
-"""Splits all-reduces into a beginning and an end, and puts each end off until an effect or the root needs it."""
+"""Splits collectives into a beginning and an end, and puts each end off until an effect or the root needs it."""
 
 from collections import deque
 
@@ -9,23 +9,23 @@ from hilo.passes.collectives.order import last_effects_read
 from hilo.passes.rewrite import CONTROL_FLOW, rewrite, transform
 
 
-class OverlapAllReduces:
+class OverlapCollectives:
     """The scheduler takes effects in order, each after just what it needs: so the work between beginnings overlaps."""
 
-    name = "overlap-all-reduces"
+    name = "overlap-collectives"
 
     def __call__(self, module: Module) -> Module:
         return transform(module, _overlap, within=CONTROL_FLOW)
 
 
 def _overlap(computation: Computation) -> Computation:
-    if not any(isinstance(node.op, ops.AllReduce) for node in computation.effects):
+    if not any(type(node.op) in ops.BEGINNINGS for node in computation.effects):
         return computation
     split = rewrite(computation, _split)
     effects: list[Instruction] = []
     ends = deque[tuple[int, Instruction]]()
     for position, (node, read) in enumerate(zip(split.effects, last_effects_read(split))):
-        if isinstance(node.op, ops.EndAllReduce):
+        if isinstance(node.op, ops.EndCollective):
             ends.append((position, node))
             continue
         while ends and ends[0][0] <= read:
@@ -35,7 +35,7 @@ def _overlap(computation: Computation) -> Computation:
 
 
 def _split(b: Builder, node: Instruction) -> Instruction | None:
-    if not isinstance(node.op, ops.AllReduce):
+    if type(node.op) not in ops.BEGINNINGS:
         return None
-    ticket = b.emit(ops.BeginAllReduce(**node.op.attributes), *node.operands)
-    return b.emit(ops.EndAllReduce(node.shape.without_layout()), ticket)
+    ticket = b.emit(ops.BEGINNINGS[type(node.op)](**node.op.attributes), *node.operands)
+    return b.emit(ops.EndCollective(node.shape.without_layout()), ticket)

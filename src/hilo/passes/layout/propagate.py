@@ -90,7 +90,7 @@ class _Propagation:
         """The layouts that `node` has whatever its operands', if any."""
         if isinstance(node.op, ops.Bitcast | ops.CustomCall):
             return placement_of(node.op.shape)
-        if isinstance(node.op, ops.Collective | ops.EndAllReduce):
+        if isinstance(node.op, ops.Collective | ops.EndCollective):
             return placement_of(node.shape.without_layout())
         if isinstance(node.op, ops.Copy) and node.shape.layout:
             return node.shape.layout

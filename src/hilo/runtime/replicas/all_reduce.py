@@ -13,7 +13,7 @@ from hilo.hlo.module import Instruction
 from hilo.reference.collectives import Group, Parcel, fold, meeting_for
 from hilo.reference.values import Array
 from hilo.runtime import pool
-from hilo.runtime.replicas.wire import MOST_ANNOUNCED, Conversation
+from hilo.runtime.replicas.wire import Conversation, agreed_runs
 
 
 class Bucket:
@@ -31,14 +31,10 @@ class Bucket:
             part[...] = x
 
     def reduce(self, gloo: Any) -> Parcel:
-        """Ranks whose programs end at different places have different buckets, so they do at once what all have."""
-        peers, done = [member for member in self._group if member != gloo.rank()], 0
-        while peers and (meetings := self._meetings[done : done + MOST_ANNOUNCED]):
-            talk = Conversation(gloo, meetings[0])
-            talk.announce(peers, meetings)
-            count = talk.agree(peers, meetings)
-            self._reduce(talk, gloo.rank(), peers, self._data[self._starts[done] : self._starts[done + count]])
-            done += count
+        peers = [member for member in self._group if member != gloo.rank()]
+        for start, stop in agreed_runs(gloo, peers, self._meetings) if peers else ():
+            talk = Conversation(gloo, self._meetings[start])
+            self._reduce(talk, gloo.rank(), peers, self._data[self._starts[start] : self._starts[stop]])
         return [part.astype(dtype, copy=False) for part, dtype in zip(self._parts, self._dtypes)]
 
     def _reduce(self, talk: Conversation, number: int, peers: list[int], data: Array) -> None:

@@ -12,14 +12,27 @@ import torch
 import torch.distributed as distributed
 import torch.multiprocessing as multiprocessing
 
+from hilo import settings
 from hilo.errors import ArgumentError, HiloError, ReplicaError
 
 _GRACE_SECONDS = 2
 """After one rank fails, how long the others have to end by themselves."""
 
 
+def join_group(target: str, **options: Any) -> None:
+    """Start this rank's process group. On `cuda`, if every local rank can have a GPU, it takes its own, and NCCL."""
+    local, count = (int(os.environ[name]) for name in ("LOCAL_RANK", "LOCAL_WORLD_SIZE"))
+    if has_gpu := target == "cuda" and torch.cuda.device_count() >= count:
+        torch.cuda.set_device(local)
+    distributed.init_process_group("cpu:gloo,cuda:nccl" if has_gpu else "gloo", **options)
+
+
 def launch(
-    function: Callable[..., Any], count: int, args: Sequence[Any] = (), start_method: str = "spawn"
+    function: Callable[..., Any],
+    count: int,
+    args: Sequence[Any] = (),
+    start_method: str = "spawn",
+    target: str | None = None,
 ) -> list[Any]:
     """What `function(rank, *args)` gives in each of `count` new processes. If one fails, the others are ended."""
     if count < 1:
@@ -27,7 +40,7 @@ def launch(
     threads = max(1, torch.get_num_threads() // count)
     with TemporaryDirectory(prefix="hilo-") as name:
         folder = Path(name)
-        job = function, args, count, threads, folder
+        job = function, args, count, threads, folder, target or settings.target()
         ranks = multiprocessing.start_processes(_run, job, count, join=False, start_method=start_method)
         try:
             while not ranks.join(grace_period=_GRACE_SECONDS):
@@ -43,12 +56,14 @@ def launch(
         return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(count)]
 
 
-def _run(rank: int, function: Callable[..., Any], args: Sequence[Any], count: int, threads: int, folder: Path) -> None:
+def _run(
+    rank: int, function: Callable[..., Any], args: Sequence[Any], count: int, threads: int, folder: Path, target: str
+) -> None:
     os.environ.update(dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)))
     os.environ.update(dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count)))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(threads)  # hilo's kernels run on torch's threads.
-    distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=count)
+    join_group(target, init_method=(folder / "store").as_uri(), rank=rank, world_size=count)
     try:
         (folder / str(rank)).write_bytes(pickle.dumps(function(rank, *args)))
         if distributed.is_initialized():

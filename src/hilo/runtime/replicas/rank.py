@@ -3,7 +3,7 @@
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from hilo.hlo.module import Instruction
 from hilo.reference.collectives import Grid, Meeting, Parcel, Process
 from hilo.reference.values import Array, Value, unflatten
 from hilo.runtime.replicas.all_reduce import Bucket
-from hilo.runtime.replicas.wire import Conversation, gloo_of
+from hilo.runtime.replicas.wire import Conversation, agreed_runs, gloo_of
 
 _ranks = weakref.WeakKeyDictionary[Any, "Rank"]()
 _creating = threading.Lock()
@@ -43,25 +43,25 @@ class Rank(Process):
         weakref.finalize(self, self._jobs.put, None).atexit = False
 
     def evaluate(self, node: Instruction, operands: Sequence[Array]) -> Value:
-        if isinstance(node.op, ops.AllReduce):
+        if isinstance(node.op, ops.Collective):
             return unflatten(node.shape, iter(self.begin(node, operands)()))
         return super().evaluate(node, operands)
 
     def begin(self, node: Instruction, operands: Parcel) -> Callable[[], Parcel]:
-        return self._submit(partial(Bucket(node, operands, self.group_in(node)).reduce, self._gloo)).result
+        if isinstance(node.op, ops.AllReduce):
+            return self._submit(partial(Bucket(node, operands, self.group_in(node)).reduce, self._gloo)).result
+        return self._submit(partial(self._collect, node, [np.array(x) for x in operands])).result
+
+    def agree(self, peers: Sequence[int], meetings: Sequence[Meeting]) -> Iterator[tuple[int, int]]:
+        """`agreed_runs`, in its turn among the collectives."""
+        runs = agreed_runs(self._gloo, peers, meetings)
+        return iter(lambda: self._submit(partial(next, runs, None)).result(), None)
 
     def exchange(
         self, meeting: Meeting, outgoing: Mapping[int, Parcel], sources: Sequence[int], like: Parcel
     ) -> list[Parcel]:
         if self._failed_sends:
             raise self._failed_sends.pop()
-        if meeting.channel is None:
-            return self._submit(partial(self._exchange, meeting, outgoing, sources, like)).result()
-        return self._exchange(meeting, outgoing, sources, like)
-
-    def _exchange(
-        self, meeting: Meeting, outgoing: Mapping[int, Parcel], sources: Sequence[int], like: Parcel
-    ) -> list[Parcel]:
         talk = Conversation(self._gloo, meeting)
         targets, origins = (sorted(set(peers) - {self.number}) for peers in (outgoing, sources))
         is_mutual = meeting.channel is None

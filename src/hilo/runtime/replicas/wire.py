@@ -5,7 +5,7 @@ also tells whether both ranks are in the same collective.
 """
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import timedelta
 from hashlib import blake2b
 from itertools import takewhile
@@ -17,26 +17,49 @@ import torch
 import torch.distributed as distributed
 
 from hilo import settings
-from hilo.errors import ReplicaError, UnsupportedError
+from hilo.errors import ReplicaError
 from hilo.reference.collectives import Meeting
 from hilo.reference.replicas import mismatch
 from hilo.reference.values import Array
 
-MOST_ANNOUNCED = 128
+_MOST_ANNOUNCED = 128
 _DIGEST_BYTES = 8
-_HEADER = struct.Struct(f"<q{MOST_ANNOUNCED * _DIGEST_BYTES}s1000s")
+_HEADER = struct.Struct(f"<q{_MOST_ANNOUNCED * _DIGEST_BYTES}s1000s")
 """How many meetings it announces, their digests, and the first in words."""
 
 _COLLECTIVES_TAG = 0x68696C6F
 """Far from the tags that users choose. Those of channels follow it."""
 _CHANNELS = 1 << 24
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl"}
+
+
+def backend_of(group: Any, where: torch.device) -> Any:
+    """What moves that device's memory without going through the host's, if the group has such a backend."""
+    is_there = f"{where.type}:{_BACKENDS[where.type]}" in distributed.get_backend_config(group)
+    return group._get_backend(where) if is_there else None
 
 
 def gloo_of(group: Any) -> Any:
-    if "gloo" not in distributed.get_backend_config(group):
-        hint = "Call init_process_group('gloo'), or with 'cpu:gloo,cuda:nccl'."
-        raise UnsupportedError("hilo's collectives need gloo in the default process group.", hint=hint)
-    return group._get_backend(torch.device("cpu"))
+    """The group's own; or if it has only NCCL, a new one, which every rank must ask for."""
+    if gloo := backend_of(group, torch.device("cpu")):
+        return gloo
+    store, seconds = distributed.PrefixStore("hilo", group.get_group_store()), settings.collective_timeout()
+    try:
+        return distributed.ProcessGroupGloo(store, group.rank(), group.size(), timedelta(seconds=seconds))
+    except RuntimeError as error:
+        hint = "If some ranks run no collectives, call init_process_group('cpu:gloo,cuda:nccl')."
+        cause = f"Replica {group.rank()} did not meet all the others within {seconds:g} s of its first collective."
+        raise ReplicaError(cause, hint=hint) from error
+
+
+def agreed_runs(gloo: Any, peers: Sequence[int], meetings: Sequence[Meeting]) -> Iterator[tuple[int, int]]:
+    """Ranks whose programs end at different places have different buckets. These are the stretches that all have."""
+    done = 0
+    while done < len(meetings):
+        talk, offered = Conversation(gloo, meetings[done]), meetings[done : done + _MOST_ANNOUNCED]
+        talk.announce(peers, offered)
+        start, done = done, done + talk.agree(peers, offered)
+        yield start, done
 
 
 class Conversation:

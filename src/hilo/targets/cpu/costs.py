@@ -36,6 +36,7 @@ class CpuCostModel:
 
     machine: Machine
     launch: float = 300
+    trains_attention = False
 
     def compute(self, op: Op, dtype: DType, elements: float) -> float:
         return elements * op_cycles(op, dtype) / self.machine.lanes(4)

@@ -20,11 +20,15 @@ class CpuTarget:
     @property
     def lowering_passes(self) -> Sequence[Pass]:
         from hilo.passes.fold import FoldConstants
+        from hilo.passes.transposed_convolutions import SplitTransposedConvolutions
         from hilo.targets.cpu.rewrites.long_reductions import SplitLongReductions
-        from hilo.targets.cpu.rewrites.transposed_convolutions import SplitTransposedConvolutions
         from hilo.targets.cpu.rewrites.winograd import Winograd
 
         return SplitTransposedConvolutions(), FoldConstants(), Winograd(), SplitLongReductions()
+
+    @property
+    def passes_after_fusion(self) -> Sequence[Pass]:
+        return ()
 
     @property
     def cost_model(self) -> CpuCostModel:

@@ -2,10 +2,10 @@
 
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
-from hilo.hlo.dims import ceil_div, tuning_size
+from hilo.hlo.dims import tuning_size
 from hilo.hlo.module import Instruction, Module
 from hilo.passes.rewrite import rewrite_module
-from hilo.passes.simplify.patterns import binary_op
+from hilo.passes.split_reductions import can_split, reduce_in_parts
 
 _LONG = 1 << 17
 _FEW_RESULTS = 32
@@ -20,26 +20,15 @@ class SplitLongReductions:
 
 
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
-    op = node.op
-    if not isinstance(op, ops.Reduce) or node.shape.is_tuple or node.shape.dtype is not node.shape.dtype.accumulator:
+    if not can_split(node) or node.shape.dtype is not node.shape.dtype.accumulator:
         return None
-    (x, initial), combiner = node.operands, binary_op(op.to_apply)
-    identity = combiner.identity(x.shape.dtype) if isinstance(combiner, ops.Binary) else None
-    if (
-        combiner is None
-        or identity is None
-        or tuning_size(node.shape.count) > _FEW_RESULTS
-        or tuning_size(x.shape.count) < _LONG
-    ):
+    assert isinstance(node.op, ops.Reduce)
+    x = node.operands[0].shape
+    if tuning_size(node.shape.count) > _FEW_RESULTS or tuning_size(x.count) < _LONG:
         return None
-    outermost = next((d for d in sorted(op.dimensions) if tuning_size(x.shape.dims[d]) >= min(_PARTS)), None)
+    outermost = next((d for d in sorted(node.op.dimensions) if tuning_size(x.dims[d]) >= min(_PARTS)), None)
     if outermost is None:
         return None
-    dims, size = x.shape.dims, x.shape.dims[outermost]
+    size = x.dims[outermost]
     parts = next((n for n in _PARTS if size % n == 0), min(tuning_size(size), max(_PARTS)))
-    length = ceil_div(size, parts)
-    x = b.pad(x, identity, [ops.Padding(0, (parts * length - size) * (d == outermost)) for d in range(len(dims))])
-    x = b.reshape(x, (*dims[:outermost], parts, length, *dims[outermost + 1 :]))
-    partial = b.reduce(x, combiner, identity, [d + (d >= outermost) for d in op.dimensions])
-    kept_before = outermost - sum(d < outermost for d in op.dimensions)
-    return b.emit(ops.Reduce(op.to_apply, (kept_before,)), partial, initial)
+    return reduce_in_parts(b, node, outermost, parts)
