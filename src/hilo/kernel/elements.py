@@ -71,6 +71,9 @@ class Elements:
                 return apply(op, *(yield from _read_all(reads(node, index), guard)))
             case ops.BitcastConvert():
                 return _reinterpreted((yield from _read_all(reads(node, index), guard)), dtype, index)
+            case ops.Broadcast():
+                [read] = reads(node, index)
+                return (yield read.operand, read.at, _bearing_on(read.at, guard))
             case ops.View() | ops.Concatenate() | ops.Pad() | ops.DynamicSlice() | ops.Gather():
                 moved = {}
                 for start in starts(node, index):
@@ -135,6 +138,15 @@ def _sum(dtype: DType) -> tuple[Term]:
 
 def _condition(margins: Sequence[Dim]) -> Term:
     return all_of(map(inside, margins))
+
+
+def _bearing_on(index: Index, guard: Term) -> Term:
+    """Without its conditions on other loops, which would have a row's sum under a pad computed for each column."""
+    loops = frozenset[Variable]().union(*map(terms.loop_variables, index))
+    parts = terms.walk([guard], arguments=lambda x: x.args if isinstance(x.op, ops.And) else ())
+    conditions = [x for x in parts if not isinstance(x.op, ops.And)]
+    kept = [x for x in conditions if not x.variables or not x.variables.isdisjoint(loops)]
+    return guard if len(kept) == len(conditions) else all_of(kept)
 
 
 def _read_all(wanted: Sequence[Read], guard: Term) -> Steps:

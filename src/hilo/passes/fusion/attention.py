@@ -1,73 +1,89 @@
 """Finding attention: a dot, work along the rows of its result, and a second dot that sums those rows."""
 
 import heapq
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
+from typing import NamedTuple, TypeAlias
 
 from hilo.hlo import ops
 from hilo.hlo.module import Instruction
 from hilo.passes.fusion.group import Group, Loops, Visit, operand_visits, points
 
-_LONGEST_SUM, _WIDEST_RESULT = 256, 256
-"""Beyond these the dots, and not the scores' trip through memory, decide the time."""
+Users: TypeAlias = Mapping[Instruction, Sequence[Instruction]]
+
+WIDEST_HEAD = 256
+"""Beyond this the dots, and not the scores' trip through memory, decide the time."""
 
 _FEWEST = 5
 _LONGEST_CHAIN = 64
 _ALONG_ROWS = (ops.Elementwise, ops.Broadcast, ops.Reduce, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Copy)
 
 
-def find_attention(
-    second: Group, users: Mapping[Instruction, Sequence[Instruction]], position: Mapping[Instruction, int]
-) -> list[Instruction]:
-    """The instructions from the first dot to an operand of `second`, last first; none if there is no such chain."""
+class Chain(NamedTuple):
+    """What lies between the first dots and an operand of the second, last first. Others read the `stored` rows too."""
+
+    members: Sequence[Instruction] = ()
+    stored: Set[Instruction] = frozenset()
+
+
+def find_attention(second: Group, users: Users, position: Mapping[Instruction, int], for_training: bool) -> Chain:
+    """`for_training` admits a softmax whose statistics are kept, and weights that are rebuilt from those."""
     dot = second.root
     if not isinstance(dot.op, ops.Dot) or not dot.op.dtype.is_float or len(second.reads) != 2:
-        return []
+        return Chain()
     sides = [(x, visit) for x, visits in second.reads.items() for visit in visits]
     for (scores, at), (_, values) in (sides, sides[::-1]):
         rows, columns, keys = at.loops - values.loops, values.loops - at.loops, at.loops - set(second.loops)
-        if min(map(points, (rows, columns, keys))) >= _FEWEST and points(columns) <= _WIDEST_RESULT:
-            chain = _chain(dot, scores, users, position)
-            if any(isinstance(node.op, ops.Reduce) for node in chain) and _keeps_rows(chain, at, rows, keys):
+        if min(map(points, (rows, columns, keys))) >= _FEWEST and points(columns) <= WIDEST_HEAD:
+            chain = _chain(dot, scores, users, position, for_training)
+            kinds = {type(node.op) for node in chain.members}
+            if (ops.Reduce in kinds or (for_training and ops.Exp in kinds)) and _keeps_rows(chain, at, rows, keys):
                 return chain
-    return []
+    return Chain()
 
 
 def _chain(
-    second: Instruction,
-    scores: Instruction,
-    users: Mapping[Instruction, Sequence[Instruction]],
-    position: Mapping[Instruction, int],
-) -> list[Instruction]:
-    """What lies between a dot of the scores' size and `second`, provided that nothing else uses any of it."""
+    second: Instruction, scores: Instruction, users: Users, position: Mapping[Instruction, int], for_training: bool
+) -> Chain:
+    """What lies between dots of the scores' size and `second`, provided that nothing else uses any of it."""
     private, waiting = {second: None}, [(-position[scores], scores)]
-    while waiting and len(private) < _LONGEST_CHAIN:
+    firsts: list[Instruction] = []
+    while waiting and len(private) < _LONGEST_CHAIN and len(firsts) < 1 + for_training:
         node = heapq.heappop(waiting)[1]
-        if node in private or not all(user in private for user in users[node]):
+        may_store = for_training and node.shape.is_array and node.shape.count != scores.shape.count
+        others = [x for x in users[node] if x not in private and not (may_store and position[x] > position[second])]
+        if node in private or others:
             continue
         if isinstance(node.op, ops.Dot) and node.shape.count == scores.shape.count:
-            chain = {node: None}
-            for later in reversed(list(private)[1:]):
-                if any(x in chain for x in later.operands):
-                    chain[later] = None
-            return list(reversed(chain))
-        if isinstance(node.op, _ALONG_ROWS) and node.shape.is_array:
+            private[node] = None
+            firsts.append(node)
+        elif isinstance(node.op, _ALONG_ROWS) and node.shape.is_array:
             private[node] = None
             for x in node.operands:
                 heapq.heappush(waiting, (-position[x], x))
-    return []
+    chain: dict[Instruction, None] = {}
+    for node in reversed(list(private)[1:]):
+        if node in firsts or any(x in chain for x in node.operands):
+            chain[node] = None
+    return Chain(list(reversed(chain)), {x for x in chain if not all(user in private for user in users[x])})
 
 
-def _keeps_rows(chain: Sequence[Instruction], at: Visit, rows: Loops, keys: Loops) -> bool:
-    """Whether every reduction runs along the keys alone, and the first dot multiplies the rows by the keys."""
-    visits = {chain[0]: {at}}
-    for node in chain[:-1]:
+def _keeps_rows(chain: Chain, at: Visit, rows: Loops, keys: Loops) -> bool:
+    """Whether every reduction runs along the keys alone, and the first dots multiply the rows by the keys."""
+    visits = {chain.members[0]: {at}}
+    for node in chain.members:
+        is_dot, is_stored = isinstance(node.op, ops.Dot), node in chain.stored
+        if (is_dot or is_stored) and len(visits[node]) > 1:
+            return False
         for visit in visits[node]:
             folded, needed = operand_visits(node, visit, keys)
-            if folded not in (keys, frozenset()):
+            if is_stored and (visit.loops != at.loops - keys or isinstance(node.op, ops.Bitcast)):
+                return False
+            if is_dot:
+                sides = {x.loops & (rows | keys) for _, x in needed}
+                if sides != {rows, keys} or not _FEWEST <= points(folded) <= WIDEST_HEAD:
+                    return False
+            elif folded not in (keys, frozenset()):
                 return False
             for operand, its_visit in needed:
                 visits.setdefault(operand, set()).add(its_visit)
-    first, (visit, *others) = chain[-1], visits[chain[-1]]
-    depth, factors = operand_visits(first, visit, keys)
-    sides = {x.loops & (rows | keys) for _, x in factors}
-    return not others and sides == {rows, keys} and _FEWEST <= points(depth) <= _LONGEST_SUM
+    return True

@@ -13,6 +13,10 @@ class CostModel(Protocol):
     def launch(self) -> float:
         """Starting one more kernel."""
 
+    @property
+    def trains_attention(self) -> bool:
+        """Whether an attention kernel can also store its rows' statistics, or rebuild its weights from them."""
+
     def compute(self, op: Op, dtype: DType, elements: float) -> float:
         """Applying an op that many times."""
 

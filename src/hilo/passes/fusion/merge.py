@@ -43,6 +43,11 @@ def own_work(node: Instruction, evaluations: float, model: CostModel) -> float:
     )
 
 
+def growth(node: Instruction) -> int:
+    """The bytes that a conversion adds to each element. Memory should hold its narrower side."""
+    return node.shape.dtype.size - node.operands[0].shape.dtype.size if isinstance(node.op, ops.Convert) else 0
+
+
 def is_weightless(group: Group) -> bool:
     """Whether the group only renames elements, or computes a little from their positions."""
     computing = [node for node in group.members if not isinstance(node.op, _WEIGHTLESS)]
@@ -115,8 +120,8 @@ class Merge:
         return min(around, default=points(loops)) if loops else 1
 
     def _can_store(self, node: Instruction, visit: Visit) -> bool:
-        is_level = visit.loops == frozenset(self.consumer.loops) or visit.loops in self.rows
-        return is_level and not visit.is_guarded and not visit.is_factor and covers(visit.at, node.shape.dims)
+        is_level = (visit.loops == frozenset(self.consumer.loops) and not visit.is_factor) or visit.loops in self.rows
+        return is_level and not visit.is_guarded and covers(visit.at, node.shape.dims)
 
     def apply(self) -> None:
         group = self.consumer
@@ -146,6 +151,9 @@ def plan_merge(
         raise Refusal("a concatenation has too many parts")
     if any(visit.is_factor for visit in visits) and (producer.has(ops.Copy) or not is_weightless(producer)):
         raise Refusal("a product reads its factors many times")
+    narrows = any(growth(x) < 0 for x in producer.members)
+    if narrows and any(visit.is_factor for visit in visits) and not all(map(_is_given, producer.reads)):
+        raise Refusal("a product's factor is better stored once it is rounded")
     if outputs and isinstance(consumer.root.op, (*IN_PLACE, ops.Concatenate)):
         raise Refusal(f"{consumer.root.op.name} writes one result")
     if producer.has(ops.Contraction):
@@ -204,6 +212,10 @@ def _distinct(visit: Visit) -> int:
         is_split = only and only.name == "floordiv" and only.left is v and exact_quotient(v.extent, only.right)
         count *= tuning_size(v.extent // only.right if only and is_split else v.extent)
     return count
+
+
+def _is_given(node: Instruction) -> bool:
+    return isinstance(_memory(node).op, ops.Parameter | ops.Constant)
 
 
 def _memory(node: Instruction) -> Instruction:

@@ -14,7 +14,7 @@ from hilo.hlo.module import Computation, Instruction
 from hilo.passes.fusion.attention import find_attention
 from hilo.passes.fusion.cost import CostModel
 from hilo.passes.fusion.group import Group, Visit, Visits, destinations, is_fusible, points
-from hilo.passes.fusion.merge import Merge, Refusal, is_weightless, own_work, plan_merge
+from hilo.passes.fusion.merge import Merge, Refusal, growth, is_weightless, own_work, plan_merge
 
 _MOST_CONSUMERS = 8
 """Only weightless producers are repeated in more kernels than this."""
@@ -67,10 +67,13 @@ class Planner:
                     heapq.heappush(queue, (-choice.saving, -place))
 
     def _merge_attention(self) -> None:
+        users = self._computation.users
         for node in reversed(self._computation.instructions):
             if node in self.groups:
-                for member in find_attention(self.groups[node], self._computation.users, self.position):
+                chain = find_attention(self.groups[node], users, self.position, self._model.trains_attention)
+                for member in chain.members:
                     merge = Merge(self.groups[member], self.groups[node], []).trace(self.position, self._model)
+                    merge.outputs += [member] * (member in chain.stored)
                     self._apply(self.groups[member], [merge])
 
     def _choose(self, group: Group) -> Choice | None:
@@ -87,7 +90,7 @@ class Planner:
 
     def _repeat(self, group: Group, readers: list[Group]) -> Choice:
         """Compute the group inside every reader, and store it no more."""
-        if all(isinstance(x.op, ops.View | ops.Constant | ops.Iota) for x in group.members):
+        if _is_never_worth_storing(group):
             return Choice(_CERTAIN, self._wherever_possible(group, readers))
         if group.root in self._needed_at:
             raise Refusal("its value must be in memory")
@@ -171,3 +174,9 @@ class Planner:
         for node in nodes:
             if node in self.groups:
                 heapq.heappush(self._unseen, -self.position[node])
+
+
+def _is_never_worth_storing(group: Group) -> bool:
+    """Views, conversions to a wider type, and masks by position, which a kernel can also use to skip work."""
+    is_mask = isinstance(group.root.op, ops.Compare) and not group.reads and is_weightless(group)
+    return is_mask or all(isinstance(x.op, ops.View | ops.Constant | ops.Iota) or growth(x) > 0 for x in group.members)

@@ -1,12 +1,17 @@
 """Chooses which values a forward program keeps for the backward one."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence, Set
 
 from hilo.hlo import ops
+from hilo.hlo.dims import tuning_size
 from hilo.hlo.module import Instruction, post_order
 
 _FREE = (ops.View, ops.Constant, ops.Iota, ops.GetDimensionSize)
 _CHEAP = (*_FREE, ops.Elementwise, ops.BitcastConvert, ops.Pad, ops.Concatenate)
+_WORTH_DERIVING = 0.6
+"""A value makes way for sources of at most this share of its size, as an f32 log-softmax does for bf16 logits."""
 
 
 def choose_residuals(
@@ -22,15 +27,40 @@ def choose_residuals(
     wanted = {_behind_views(x) for x in (*backward, *(x for node in later for x in node.operands)) if x in known}
     contractions = (node for node in earlier if isinstance(node.op, ops.Dot | ops.Convolution))
     contracted = {_behind_views(x) for node in contractions for x in node.operands}
-    at_hand, residuals = set(given), []
+    wanted |= _covered_by_slices(wanted)
+    costs: dict[Instruction, float] = dict.fromkeys(given, 0)  # The fewest bytes to keep, to work out each value.
+    residuals: list[Instruction] = []
+    derived: set[Instruction] = set()
     for node in earlier:
-        cheap = _FREE if node in contracted else _CHEAP
-        if node in at_hand or (isinstance(node.op, cheap) and at_hand.issuperset(node.operands)):
-            at_hand.add(node)
-        elif node in wanted:
-            at_hand.add(node)
-            residuals.append(node)
+        if node not in costs:
+            size = sum(tuning_size(leaf.byte_size) for leaf in node.shape.leaves()) + 1
+            is_cheap = isinstance(node.op, _FREE if node in contracted else _CHEAP)
+            sources = sum(costs[x] for x in set(node.operands)) if is_cheap else math.inf
+            if sources <= size * (_WORTH_DERIVING if node in wanted else 1):
+                derived.add(node)
+            costs[node] = min(size, sources)
+        if node in wanted and costs[node]:
+            needed = _sources(node, derived, costs)
+            residuals += [x for x in needed if x not in derived]
+            costs.update(dict.fromkeys(needed, 0))
     return residuals
+
+
+def _sources(node: Instruction, derived: Set[Instruction], costs: Mapping[Instruction, float]) -> list[Instruction]:
+    """The node, and all that it is derived from which is not yet at hand."""
+    found = [node]
+    for x in found:
+        found += [y for y in dict.fromkeys(x.operands) if x in derived and costs[y] and y not in found]
+    return found
+
+
+def _covered_by_slices(wanted: Set[Instruction]) -> set[Instruction]:
+    """Values that are wanted piece by piece, as queries, keys and values are. One array saves copying the pieces."""
+    sliced = Counter[Instruction]()
+    for node in wanted:
+        if isinstance(node.op, ops.Slice):
+            sliced[_behind_views(node.operands[0])] += tuning_size(node.shape.count)
+    return {whole for whole, count in sliced.items() if count >= tuning_size(whole.shape.count)}
 
 
 def _behind_views(node: Instruction) -> Instruction:
