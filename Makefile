@@ -14,9 +14,13 @@ test: .venv/dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2
 
-# Needs an NVIDIA GPU and a CUDA build of torch; without them, the tests that run kernels skip.
-test-gpu: .venv/dev
-	TRITON_INTERPRET=0 $(BIN)/pytest tests/targets/cuda
+# Installs nothing: $(PYTHON) needs a CUDA build of torch, hilo's dependencies, pytest, hypothesis and transformers.
+test-gpu: export TRITON_INTERPRET = 0
+test-gpu: export PYTHONPATH = $(CURDIR)/src
+test-gpu:
+	$(PYTHON) -c "import torch; torch.cuda.init()"
+	$(PYTHON) -m pytest tests/targets/cuda --ignore tests/targets/cuda/test_lazy_device.py
+	$(PYTHON) -m pytest tests/targets/cuda/test_lazy_device.py
 
 sweep: .venv/dev
 	$(BIN)/pytest -n 2 -m sweep
@@ -36,8 +40,9 @@ bench: .venv/peers
 	$(BIN)/pip install --quiet --editable . transformers
 	touch $@
 
+# Without a GPU, the tests mend Triton's interpreter, which ties them to one version of it.
 .venv/dev: .venv/torch pyproject.toml
-	$(BIN)/pip install --quiet --editable ".[torch,jax,dev,libraries]"
+	$(BIN)/pip install --quiet --editable ".[torch,jax,dev,libraries]" "triton==3.6.*; sys_platform == 'linux'"
 	touch $@
 
 # OpenVINO's only other dependency is its telemetry package.

@@ -53,5 +53,15 @@ def kinds_of(text):
 
 def without_interpreter(*arguments, **environment):
     """Runs Python in another process, since Triton decides once whether it compiles or interprets."""
-    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.getcwd(), **environment}
+    paths = os.pathsep.join([os.getcwd(), os.path.dirname(hilo.__path__[0])])
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": paths, **environment}
     return subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True, check=False)
+
+
+def slow_when_interpreted(values):
+    return [pytest.param(value, marks=[pytest.mark.sweep] * INTERPRETING) for value in values]
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    assert (actual.device, actual.dtype) == (expected.device, expected.dtype)
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()

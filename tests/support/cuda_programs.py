@@ -1,6 +1,8 @@
 """Programs that between them need every kind of GPU kernel. Run as a script, it compiles them to machine code."""
 
 import itertools
+import json
+import re
 import sys
 from typing import NamedTuple
 
@@ -150,7 +152,7 @@ CASES = {
             f"window={{size=3x3 pad=2_2x2_2 lhs_dilate=2x2}}, {CHANNELS_LAST}",
             "f16",
         ),
-        "product",
+        "siblings loop",
         1e-3,
     ),
     "depthwise convolution": Case(
@@ -173,16 +175,26 @@ CASES = {
 
 
 def compile_all(modules):
-    """For each GPU, prints each kernel's name, its shared memory, and whether it uses the tensor cores."""
+    """For each GPU, prints what each kernel needs of it, and how its PTX begins."""
     from hilo.targets.cuda import jit
-    from hilo.targets.cuda.machine import CAPABILITIES
+    from hilo.targets.cuda.machine import KNOWN_GPUS
+    from hilo.targets.cuda.target import CudaTarget
     from tests.support.cuda import kernels_of
 
-    for (name, module), capability in itertools.product(modules, CAPABILITIES):
-        for kernel in kernels_of(module):
-            code = jit.compiled(kernel, capability)
-            assert code.asm["cubin"]
-            print(f"{name}|{capability}|{kernel.name}|{code.metadata.shared}|{'mma' in code.asm['ptx']}", flush=True)
+    for (name, module), gpu in itertools.product(modules, KNOWN_GPUS):
+        for kernel in kernels_of(module, CudaTarget(gpu)):
+            code = jit.compiled(kernel, gpu.capability)
+            heading, body = code.asm["ptx"].split(".entry")[1].split("{", 1)
+            facts = {
+                "name": name,
+                "capability": gpu.capability,
+                "fits": bool(code.asm["cubin"]) and code.metadata.shared <= gpu.shared_bytes,
+                "tensor_cores": "mma" in body,
+                "scratch": code.metadata.global_scratch_size + code.metadata.profile_scratch_size,
+                "extra_words": len(re.findall(r"\.param \.[ub]64", heading)) - len(kernel.buffers + kernel.symbols),
+                "first_access": re.search(r"griddepcontrol.wait|\.global", body)[0],
+            }
+            print(json.dumps(facts), flush=True)
 
 
 if __name__ == "__main__":

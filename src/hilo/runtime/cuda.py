@@ -1,12 +1,18 @@
 """Takes a module through the CUDA target's stages. Triton keeps compiled kernels on disk; hilo keeps what it timed."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import TYPE_CHECKING
 
 from hilo.buffers.assign import assign_buffers
+from hilo.errors import UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
-from hilo.hlo.module import Module
+from hilo.hlo.module import Instruction, Module
 from hilo.passes.pipeline import pipeline
+from hilo.reference.values import Array
 from hilo.runtime import release
 from hilo.runtime.disk_cache import disk_cache
 from hilo.runtime.host import Host
@@ -14,18 +20,17 @@ from hilo.runtime.loading import Loaded
 from hilo.runtime.metrics import COUNTERS
 from hilo.runtime.native import digest
 from hilo.runtime.progress import Progress
+from hilo.runtime.replicas.current import current_process
 from hilo.targets.cuda.target import CudaTarget, require_packages
 
 if TYPE_CHECKING:
-    from collections.abc import Sequence
+    from torch import Tensor
 
-    from hilo.hlo.module import Instruction
-    from hilo.reference.values import Array
-    from hilo.targets.cuda.device import Device
+    from hilo.targets.cuda.toolbox import Shelf
 
 
-class StoredChoices:
-    """The winners of timings, in the disk cache if that is on."""
+class StoredTimings:
+    """In the disk cache, if that is on."""
 
     def __init__(self) -> None:
         self._cache = disk_cache() if release.is_as_imported() else None
@@ -33,51 +38,89 @@ class StoredChoices:
 
     def get(self, question: str) -> int | None:
         if question not in self._known and self._cache and (members := self._cache.get(_key(question))):
-            self._known[question] = members["winner"][0]
+            self._known[question] = int.from_bytes(members["nanoseconds"])
         return self._known.get(question)
 
-    def __setitem__(self, question: str, winner: int) -> None:
-        self._known[question] = winner
+    def __setitem__(self, question: str, answer: int) -> None:
+        self._known[question] = answer
         if self._cache:
-            self._cache.put(_key(question), {"winner": bytes([winner])})
+            self._cache.put(_key(question), {"nanoseconds": answer.to_bytes(8)})
 
 
 def _key(question: str) -> str:
     return digest("timing", release.fingerprint(), question)
 
 
-def find_device() -> "Device":
-    """Torch's current GPU; or, under TRITON_INTERPRET=1, the CPU."""
-    require_packages("torch", "triton")
-    from hilo.targets.cuda import device, jit
+class Services:
+    """Runs the steps that the target has no code for."""
 
-    if not jit.is_interpreting():
-        return device.CudaDevice()
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._begun: dict[int, Callable[[], Sequence[Tensor]]] = {}
+        """Under the address of each ticket."""
+
+    def on_host(self, node: Instruction, operands: Sequence[Array], results: Sequence[Array]) -> None:
+        if not isinstance(node.op, ops.EndCollective | ops.ReplicaId | ops.PartitionId):
+            name = node.op.custom_call_target if isinstance(node.op, ops.CustomCall) else node.op.name
+            COUNTERS.record_fallback(f"{name.removeprefix('begin-')}, through the host", node.source)
+        self._host(node, operands, results)
+
+    def on_device(self, node: Instruction, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        from hilo.runtime.replicas.on_device import begin_on_device
+
+        if isinstance(node.op, ops.Beginning):
+            if pending := begin_on_device(current_process(), node, operands):
+                self._begun[results[0].data_ptr()] = pending
+        elif pending := self._begun.pop(operands[0].data_ptr(), None):
+            for result, value in zip(results, pending(), strict=True):
+                result.copy_(value)
+        return bool(pending)
+
+
+def current_shelf() -> Shelf:
+    """That of torch's current GPU; or, under TRITON_INTERPRET=1, of the CPU."""
+    require_packages("torch", "triton")
+    import torch
+
+    from hilo.targets.cuda import jit
+
+    if jit.is_interpreting():
+        return _shelf_of(None)
+    if not torch.cuda.is_available():
+        cause = "torch finds no NVIDIA GPU" if torch.version.cuda else f"torch {torch.__version__} has no CUDA"
+        hint = "It needs a GPU, its driver, and a CUDA build of torch. TRITON_INTERPRET=1 runs it on the CPU, slowly."
+        raise UnsupportedError(f"The cuda target cannot run: {cause}.", hint=hint)
+    return _shelf_of(torch.cuda.current_device())
+
+
+@cache
+def _shelf_of(index: int | None) -> Shelf:
+    from hilo.targets.cuda.device import CudaDevice
+    from hilo.targets.cuda.toolbox import Shelf
+
+    if index is not None:
+        return Shelf(CudaDevice(index))
     from hilo.targets.cuda.interpreter import InterpretedDevice
 
-    return InterpretedDevice()
+    return Shelf(InterpretedDevice())
 
 
 def load_for_cuda(module: Module, host: Host) -> Loaded:
-    device = find_device()
+    shelf = current_shelf()
     from hilo.targets.cuda.loaded import LoadedProgram
     from hilo.targets.cuda.toolbox import Toolbox
 
-    def counted(node: "Instruction", operands: "Sequence[Array]", results: "Sequence[Array]") -> None:
-        name = node.op.custom_call_target if isinstance(node.op, ops.CustomCall) else node.op.name
-        COUNTERS.record_fallback(f"{name}, through the host", node.source)
-        host(node, operands, results)
-
-    toolbox = Toolbox(device, StoredChoices())
-    target = CudaTarget(device.gpu, toolbox.library_is_faster if device.name else None)
-    with Progress(module.name, "running passes") as progress, device.current():
+    toolbox = Toolbox(shelf, StoredTimings())
+    target = CudaTarget(toolbox.gpu, toolbox if toolbox.can_time else None)
+    with Progress(module.name, "running passes") as progress:
         module = pipeline(target)(module)
         program = assign_buffers(module)
         progress.stage = "compiling kernels"
-        loaded = LoadedProgram(program, module.aliases, toolbox, counted)
+        loaded = LoadedProgram(program, module.aliases, toolbox, Services(host))
 
-    def memory_needed(sizes: "Sequence[int]") -> int:
+    def memory_needed(sizes: Sequence[int]) -> int:
         """Of the host's memory. A GPU that runs short raises torch's own error."""
-        return evaluate(program.temporary_bytes, dict(zip(loaded.symbols, sizes))) * (device.where.type == "cpu")
+        on_host = shelf.device.where.type == "cpu"
+        return evaluate(program.temporary_bytes, dict(zip(loaded.symbols, sizes))) if on_host else 0
 
     return Loaded(loaded.run, loaded.run, loaded.symbols, memory_needed)

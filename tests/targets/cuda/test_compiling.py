@@ -1,5 +1,6 @@
 """Triton's compiler needs no GPU, but a process in which it does not interpret."""
 
+import json
 import sys
 
 import pytest
@@ -7,14 +8,13 @@ import torch
 
 import hilo
 from hilo.targets.cuda import target
-from hilo.targets.cuda.machine import CAPABILITIES
+from hilo.targets.cuda.machine import KNOWN_GPUS
 from tests.support.cpu import module_of
 from tests.support.cuda import needs_triton, without_interpreter
 from tests.support.cuda_programs import CASES
 
 pytestmark = needs_triton
 
-SMALLEST_SHARED_MEMORY = 99 << 10
 QUICK = ["transpose", "long argmax", "softmax", "convolution", "bf16 attention", "bf16 scatter add", "scatter in order"]
 
 
@@ -26,10 +26,11 @@ def command(*arguments, **environment):
 def test_kernels_compile_for_each_gpu(names, tmp_path):
     process = without_interpreter("-m", "tests.support.cuda_programs", *names, TRITON_CACHE_DIR=str(tmp_path))
     assert process.returncode == 0, process.stderr
-    rows = [line.split("|") for line in process.stdout.splitlines()]
-    assert {(name, int(capability)) for name, capability, *_ in rows} == {(x, c) for x in names for c in CAPABILITIES}
-    assert all(int(shared) <= SMALLEST_SHARED_MEMORY for *_, shared, _ in rows)
-    assert {name for name, *_, tensor_cores in rows if tensor_cores == "True"} >= {"convolution", "bf16 attention"}
+    rows = list(map(json.loads, process.stdout.splitlines()))
+    assert {(x["name"], x["capability"]) for x in rows} == {(x, gpu.capability) for x in names for gpu in KNOWN_GPUS}
+    assert {(x["fits"], x["scratch"], x["extra_words"]) for x in rows} == {(True, 0, 2)}
+    assert {(x["capability"], x["first_access"]) for x in rows} == {(80, ".global"), (90, "griddepcontrol.wait")}
+    assert {x["name"] for x in rows if x["tensor_cores"]} >= {"convolution", "bf16 attention"}
 
 
 def test_opt_prints_ptx_for_each_gpu(tmp_path):

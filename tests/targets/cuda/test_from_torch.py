@@ -1,22 +1,25 @@
 """PyTorch programs on the target. Without a GPU the tensors are on the CPU, and HILO_TARGET sends them there."""
 
 import copy
-import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import fx, nn
+from torch import fx
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.workloads import TinyGPT
+from hilo.buffers.assign import assign_buffers
+from hilo.frontends.torch import private
 from hilo.frontends.torch.backend import compile_graph
+from hilo.frontends.torch.dynamo import calls
+from hilo.runtime import cuda
+from hilo.targets.cuda.target import CudaTarget
 from tests.frontends.torch.test_models import TINY
-from tests.support import opinfo
-from tests.support.cuda import INTERPRETING, WHERE, needs_device, needs_gpu
+from tests.support.cuda import INTERPRETING, WHERE, assert_close, needs_device, needs_gpu, slow_when_interpreted
 from tests.support.torch_cases import CASES
-from tests.support.torch_device import assert_same, compiled, counting, to_cpu, to_device
+from tests.support.torch_device import assert_same, compiled, counting
 
 pytestmark = needs_device
 
@@ -29,15 +32,7 @@ def on_cuda(monkeypatch):
         yield
 
 
-def slow_when_interpreted(values):
-    return [pytest.param(value, marks=[pytest.mark.sweep] * INTERPRETING) for value in values]
-
-
-def assert_close(actual, expected, tolerance=1e-4):
-    assert (actual.device, actual.dtype) == (expected.device, expected.dtype)
-    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
-
-
+TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}
 QUICK = ["llama-bfloat16", "resnet-float32"]
 OTHERS = sorted({f"{name}-{dtype}" for name in TINY for dtype in ("float32", "bfloat16")}.difference(QUICK))
 
@@ -45,7 +40,7 @@ OTHERS = sorted({f"{name}-{dtype}" for name in TINY for dtype in ("float32", "bf
 @pytest.mark.parametrize("model_and_type", [*QUICK, *slow_when_interpreted(OTHERS)])
 def test_models(model_and_type):
     name, type_name = model_and_type.split("-")
-    dtype, tolerance = getattr(torch, type_name), {"float32": 1e-4, "bfloat16": 4e-2}[type_name]
+    dtype, tolerance = getattr(torch, type_name), TOLERANCES[type_name]
     config, make_inputs = TINY[name]
     model = (
         transformers.AutoModel.from_config(transformers.AutoConfig.for_model(name, **config)).to(WHERE, dtype).eval()
@@ -67,11 +62,24 @@ def test_training():
     assert counts.executions == 2 and not counts.fallbacks
 
 
-def test_the_lazy_device():
-    model, x = nn.Sequential(nn.Linear(8, 8), nn.GELU(), nn.LayerNorm(8)), torch.randn(5, 8)
-    with torch.no_grad(), counting() as counts:
-        assert_close(to_cpu(copy.deepcopy(model).to((y := to_device(x)).device)(y)), model(x))
-    assert counts.executions and not counts.fallbacks
+@pytest.mark.parametrize("kind", ["causal-bfloat16", *slow_when_interpreted(["mask-bfloat16", "causal-float32"])])
+def test_training_attention_never_stores_its_scores(monkeypatch, kind):
+    masking, type_name = kind.split("-")
+    dtype, tolerance = getattr(torch, type_name), TOLERANCES[type_name]
+
+    def attend(x):
+        return F.scaled_dot_product_attention(*x.transpose(2, 3), mask, is_causal=mask is None)
+
+    x = torch.randn(3, 1, 150, 2, 16, device=WHERE, dtype=dtype, requires_grad=True)
+    mask, programs = torch.rand(150, 150, device=WHERE) > 0.3 if masking == "mask" else None, []
+    monkeypatch.setattr(cuda, "assign_buffers", lambda x: programs.append(assign_buffers(x)) or programs[-1])
+    outputs = [function(x) for function in (compiled(attend), attend)]
+    assert_close(*outputs, tolerance)
+    assert_close(*(torch.autograd.grad(y.square().sum(), x)[0] for y in outputs), tolerance)
+    forward, backward = ("".join(x.text for x in CudaTarget().kernels(program)) for program in programs[-2:])
+    assert (forward.count("tl.dot"), backward.count("tl.dot")) == (2, 8)
+    assert (forward + backward).count("tl.max(") == (4 if mask is None else 0)  # Each kernel skips masked tiles.
+    assert max(program.temporary_bytes for program in programs[-2:]) < 2 * 150 * 150 * x.itemsize
 
 
 def test_an_index_out_of_range_is_eagers_error():
@@ -84,18 +92,6 @@ def test_regression_programs(name):
     (function, expected_args), (_, args) = CASES[name](), CASES[name]()
     expected = function(*expected_args)
     assert_same((compiled(function)(*args), args), (expected, expected_args))
-
-
-OPERATORS = opinfo.operators(opinfo.SWEEPS["float32"])
-SLICE = random.Random(0).sample(sorted(name for name, x in OPERATORS.items() if x.name not in opinfo.SPARSE), 150)
-
-
-@pytest.mark.parametrize("name", [*SLICE[:10], *slow_when_interpreted(SLICE[10:])])
-def test_opinfo(name):
-    outcome = opinfo.check(OPERATORS[name], opinfo.SWEEPS["float32"], opinfo.SAMPLES)
-    if not outcome.samples:
-        pytest.skip("no deterministic samples")
-    assert not (outcome.wrong or outcome.error), outcome.wrong or outcome.error
 
 
 @needs_gpu
@@ -115,33 +111,68 @@ def test_running_out_of_memory_is_torchs_error():
         compiled(lambda x: x[:, None] + x)(torch.ones(1 << 20, device=WHERE))
 
 
-def as_if_on_gpu(function, devices):
-    """A graph like Dynamo's for vectors on a GPU. Its nodes' results are said to be on `devices`, in order."""
+def as_if_on_gpu(function, *examples, last="cuda:0"):
+    """A graph like Dynamo's for tensors on a GPU."""
     graph = fx.symbolic_trace(function)
+    *nodes, _ = graph.graph.nodes
     with FakeTensorMode():
-        for node, device in zip(graph.graph.nodes, devices):
-            node.meta["example_value"] = torch.empty(4, device=device)
+        for node, x in zip(nodes, [*examples, *[examples[0]] * len(nodes)]):
+            node.meta["example_value"] = torch.empty(
+                x.shape, dtype=x.dtype, device=last if node is nodes[-1] else "cuda:0"
+            )
     return graph
 
 
-@pytest.mark.skipif(not INTERPRETING, reason="stands in for a GPU")
-@pytest.mark.parametrize(
-    ("last", "autocast", "obstacle"),
-    [("cuda:0", False, None), ("cpu", False, "current GPU"), ("cuda:0", True, "autocast")],
-)
-def test_a_graph_on_a_gpu_takes_the_target_or_says_why_not(monkeypatch, last, autocast, obstacle):
-    from hilo.frontends.torch.dynamo import calls
-    from hilo.runtime import cuda
-
-    devices, places, allocator, find_device = [], [], calls.allocator, cuda.find_device
+@pytest.fixture
+def allocations(monkeypatch):
+    """The devices that results are asked for on. They are made on the CPU all the same."""
+    if not INTERPRETING:
+        pytest.skip("stands in for a GPU")
+    places, allocator = [], calls.allocator
     monkeypatch.delenv("HILO_TARGET")
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind: autocast and kind == "cuda")
-    monkeypatch.setattr(cuda, "find_device", lambda: devices.append(1) or find_device())
     monkeypatch.setattr(calls, "allocator", lambda geometry, device: places.append(str(device)) or allocator(geometry))
-    function = (lambda x: (x + x.new_ones(4),)) if obstacle else (lambda x: (x + x.new_ones(4, device="cuda"),))
+    return places
+
+
+def test_a_graph_on_a_gpu_takes_the_target(allocations, monkeypatch):
+    shelves, shelf, x = [], cuda.current_shelf, torch.randn(4)
+    monkeypatch.setattr(cuda, "current_shelf", lambda: shelves.append(1) or shelf())
+    graph = as_if_on_gpu(lambda x: (x.cuda() + x.new_ones(4, device="cuda"),), x)
+    with counting() as counts:
+        assert torch.equal(compile_graph(graph, [x])(x)[0], x + 1)
+    assert (allocations, shelves, counts.fallbacks) == (["cuda:0"], [1], {})
+
+
+def test_a_graph_with_a_result_on_the_cpu_says_why_it_falls_back(allocations):
     x = torch.randn(4)
     with counting() as counts:
-        assert torch.equal(compile_graph(as_if_on_gpu(function, ["cuda:0", "cuda:0", last]), [x])(x)[0], x + 1)
-    assert [obstacle in name for name in counts.fallbacks] == [True] * bool(obstacle)
-    assert (places, devices) == (([], []) if obstacle else (["cuda:0"], [1]))
+        assert torch.equal(compile_graph(as_if_on_gpu(lambda x: (x + 1,), x, last="cpu"), [x])(x)[0], x + 1)
+    assert ["current GPU" in name for name in counts.fallbacks] == [True] and not allocations
+
+
+@pytest.mark.parametrize("fast", [torch.bfloat16, torch.float16])
+def test_cudas_autocast_is_followed_and_not_the_cpus(allocations, fast):
+    def function(x, weight):
+        y = F.linear(x, weight)
+        return y, y.softmax(-1), F.layer_norm(y, [4]), y.sum(0), y.sum(0, dtype=fast), y * 2
+
+    x, weight = torch.randn(2, 4, 4)
+    graph, y = as_if_on_gpu(function, x, weight), F.linear(x.to(fast), weight.to(fast))
+    expected = y, y.float().softmax(-1), F.layer_norm(y.float(), [4]), y.float().sum(0), y.sum(0), y * 2
+    with private.only_autocast_of("cuda", fast), counting() as counts:
+        results = compile_graph(graph, [x, weight])(x, weight)
+    for ours, theirs in zip(results, expected, strict=True):
+        assert_close(ours, theirs, 1e-2)
+    assert not counts.fallbacks
+
+
+@needs_gpu
+def test_training_under_autocast():
+    model = TinyGPT(width=64, depth=1, heads=2, vocab=50, length=32).to(WHERE)
+    twin, batch = copy.deepcopy(model), torch.randint(50, (2, 2, 32), device=WHERE)
+    with torch.autocast("cuda", torch.bfloat16), counting() as counts:
+        losses = compiled(model)(*batch), twin(*batch)
+    sum(losses).backward()
+    assert_close(model.head.weight.grad, twin.head.weight.grad, 4e-2)
+    assert not counts.fallbacks

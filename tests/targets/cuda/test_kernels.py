@@ -1,3 +1,4 @@
+import math
 import random
 
 import numpy as np
@@ -6,6 +7,7 @@ import pytest
 import hilo
 from hilo.hlo.dtypes import DType
 from hilo.reference.interpreter import evaluate
+from hilo.targets.cuda.aligned_products import AlignProducts
 from hilo.targets.cuda.machine import Gpu
 from hilo.targets.cuda.rounded_products import RoundProducts
 from hilo.targets.cuda.target import CudaTarget
@@ -100,3 +102,61 @@ def test_indices_widen_only_for_large_arrays():
 def test_wide_indices(name, monkeypatch):
     monkeypatch.setattr("hilo.targets.cuda.launches.index_type_for", lambda nest, sizes: DType.S64)
     assert_runs_right(CASES[name].text, *CASES[name].sizes, tolerance=CASES[name].tolerance)
+
+
+def test_gelus_erf_is_as_close_as_float32_allows():
+    text = """x = f32[2005] parameter(0)  e = erf(x)  one = f32[] constant(1)
+        ones = f32[2005] broadcast(one), dimensions={}  ROOT y = add(e, ones)"""
+    x = np.float32([*np.linspace(-5, 5, 2001), -np.inf, np.inf, -1e30, np.nan])
+    y = hilo.compile(module_of(text), "cuda")(x)
+    assert "libdevice.erf" not in kernels_of(text)[0].text and y[-4:-1].tolist() == [0, 2, 0]
+    np.testing.assert_allclose(y, [1 + math.erf(number) for number in x], 0, 3e-7)
+
+
+def test_a_padded_softmax_sums_each_row_once():
+    last = module_of(softmax((8, 300), 1)).entry.root.name
+    padding = f"  nought = f32[] constant(0)  ROOT padded = pad({last}, nought), padding=0_0x0_20"
+    text = softmax((8, 300), 1).replace("ROOT ", "") + padding
+    (kernel,) = kernels_of(text)
+    assert kernel.programs <= 8 and " in range(" not in kernel.text
+    assert_runs_right(text)
+
+
+@pytest.mark.parametrize(("left", "right"), [(1, 1), (1, 0), (0, 0)])
+def test_a_large_dot_with_odd_rows_is_padded(monkeypatch, left, right):
+    monkeypatch.setattr("hilo.targets.cuda.aligned_products.LARGE_PRODUCT", 1)
+    monkeypatch.setattr("hilo.targets.cuda.aligned_products._LEAST_USES", 1)
+    text = f"""x = bf16[67,67] parameter(0)  y = bf16[67,67] parameter(1)
+        ROOT z = f32[67,67] dot(x, y), lhs_contracting_dims={{{left}}}, rhs_contracting_dims={{{right}}}"""
+    (dot,) = (x for x in AlignProducts()(module_of(text)).entry.instructions if x.op.name == "dot")
+    assert [x.shape.dims[-1] for x in (dot, *dot.operands)] == [128] * 3
+    assert_runs_right(text)
+
+
+def test_a_band_of_rows_shares_a_large_factor(monkeypatch):
+    text, gpu = linear(256, 16, 140), Gpu(processors=1)
+    (plain,) = kernels_of(text, CudaTarget(gpu))
+    monkeypatch.setattr("hilo.targets.cuda.product_plans._CACHED_BYTES", 1)
+    assert kernels_of(text, CudaTarget(gpu))[0].text != plain.text
+    assert_runs_right(text)
+
+
+def projections(*widths):
+    lines = ["x = bf16[20,40] parameter(0)"]
+    for k, width in enumerate(widths):
+        lines += [
+            f"w{k} = bf16[{width},40] parameter({k + 1})",
+            f"y{k} = bf16[20,{width}] dot(x, w{k}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}",
+            f"b{k} = opt-barrier(y{k})",
+        ]
+    return "\n".join([*lines, f"ROOT r = tuple({', '.join(f'b{k}' for k in range(len(widths)))})"])
+
+
+def test_small_kernels_that_need_nothing_of_each_other_share_a_launch():
+    assert kinds_of(projections(48, 16, 20)) == ["siblings"]
+    assert_runs_right(projections(48, 16, 20), tolerance=1e-2)
+
+
+def test_large_kernels_and_those_that_write_results_stay_apart():
+    assert kinds_of(projections(1 << 15, 1 << 16)) == ["product", "product"]
+    assert kinds_of("x = f32[9] parameter(0)  a = negate(x)  b = abs(x)  ROOT r = tuple(a, b)") == ["loop", "loop"]

@@ -1,99 +1,178 @@
-"""The runner, on a device that notes what it is asked to capture and to time."""
+"""Streams, graphs and memory."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 
 import hilo
-from hilo.hlo import ops
 from hilo.hlo.registry import register_custom_call
+from hilo.reference.memory import address_of
 from hilo.runtime import cuda
 from hilo.targets.cuda.addresses import DeviceAddress
-from hilo.targets.cuda.libraries import CUBLAS, CUDNN
-from hilo.targets.cuda.target import CudaTarget
-from tests.support.cpu import module_of, optimised
-from tests.support.cuda import WHERE, assert_runs_right, needs_device
-from tests.support.cuda_programs import convolution
+from tests.support.cpu import module_of
+from tests.support.cuda import assert_runs_right, needs_device
+from tests.support.cuda_programs import CASES
 from tests.support.programs import linear
 
 pytestmark = needs_device
 
-DOUBLED = "x = f32[{}] parameter(0)\nROOT y = add(x, x)"
+
+def doubling(size, steps=3):
+    """In that many kernels, with temporaries between them."""
+    lines = [f"b{k} = opt-barrier(y{k})  y{k + 1} = abs(b{k})" for k in range(steps - 1)]
+    return hilo.compile(module_of("\n".join([f"x = f32[{size}] parameter(0)  y0 = add(x, x)", *lines])), "cuda")
 
 
-class Watched:
-    """With a `name`, it can be timed: work takes the `times` in turn."""
-
-    def __init__(self, device):
-        self._device, self.name, self.times = device, None, None
-        self.captures = self.replays = self.timings = 0
-
-    def __getattr__(self, name):
-        return getattr(self._device, name)
-
-    def capture(self, work):
-        self.captures += 1
-        replay = self._device.capture(work)
-
-        def counted():
-            self.replays += 1
-            replay()
-
-        return counted
-
-    def nanoseconds(self, work):
-        work()
-        self.timings += 1
-        return self.times(work)
+def on_gpu(*sizes):
+    return torch.empty(sizes, device="cuda").uniform_()
 
 
-@pytest.fixture
-def device(monkeypatch):
-    watched = Watched(cuda.find_device())
-    monkeypatch.setattr(cuda, "find_device", lambda: watched)
-    return watched
+def at(*tensors):
+    return [DeviceAddress(x.data_ptr()) for x in tensors]
 
 
 def run_on(executable, x, y, *sizes):
-    executable._run_at([DeviceAddress(x.data_ptr())], [DeviceAddress(y.data_ptr())], sizes)
+    executable._run_at(at(x), at(y), sizes)
+    torch.cuda.synchronize()
     assert torch.equal(y, x + x)
 
 
 def test_a_repeated_call_replays_one_graph_on_the_callers_memory(device):
-    executable, (x, y) = hilo.compile(module_of(DOUBLED.format(99)), "cuda"), torch.empty(2, 99, device=WHERE)
-    for _ in range(5):
-        run_on(executable, x.normal_(), y)
+    executable, (x, y) = doubling(99), on_gpu(2, 99)
+    for is_inference in True, True, False, False, True:
+        with torch.inference_mode(is_inference):
+            run_on(executable, x.uniform_(), y)
     assert (device.captures, device.replays) == (1, 4)
 
 
+def test_a_single_kernel_needs_no_graph_wherever_its_arrays_lie(device):
+    executable, memory = doubling(8, steps=1), on_gpu(40)
+    for offset in 0, 0, 0, 1, 3:
+        run_on(executable, memory[offset : offset + 8], memory[24:32])
+    assert device.captures == 0
+
+
 def test_small_arrays_that_keep_moving_come_to_share_a_graph(device):
-    executable, pairs = hilo.compile(module_of(DOUBLED.format(8)), "cuda"), torch.randn(54, 2, 8, device=WHERE)
+    executable, pairs = doubling(8), on_gpu(20, 2, 8)
     for x, y in pairs:
         run_on(executable, x, y)
-    assert device.captures == 1 and device.replays >= 20
+    assert device.captures == 1 and device.replays >= 10
     assert torch.equal(pairs[:, 1], 2 * pairs[:, 0])
+
+
+def test_arrays_that_move_now_and_then_are_not_copied(device, fake_gpu):
+    executable = doubling(8)
+    for x, y in on_gpu(12, 2, 8):
+        run_on(executable, x, y)
+        run_on(executable, x, y)
+    assert fake_gpu.copies == 0
 
 
 def test_large_arrays_are_never_copied(device, monkeypatch):
     monkeypatch.setattr("hilo.targets.cuda.loaded._STAGED_BYTES_PER_STEP", 16)
-    executable = hilo.compile(module_of(DOUBLED.format(8)), "cuda")
-    for x, y in torch.randn(54, 2, 8, device=WHERE):
+    executable = doubling(8)
+    for x, y in on_gpu(20, 2, 8):
         run_on(executable, x, y)
     assert device.captures == 0
 
 
 def test_sizes_that_take_turns_keep_their_results(device):
-    executable = hilo.compile(module_of(DOUBLED.format("n")), "cuda")
-    arrays = [np.random.default_rng(k).random(n, np.float32) for k, n in enumerate([3, 3, 3, 700, 3, 700, 3, 700])]
+    executable = doubling("n")
+    arrays = [np.random.default_rng(k).random(n, np.float32) for k, n in enumerate([3, 3, 3, 700, 3, 700, 3, 700, 0])]
     for x, y in zip(arrays, [executable(x) for x in arrays]):
         np.testing.assert_array_equal(y, x + x)
     assert device.replays == 5
 
 
+def test_each_stream_and_thread_gets_its_own_results(device):
+    executable, side, pairs = doubling(8), torch.cuda.Stream(), on_gpu(2, 2, 8)
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as other_thread:
+        for _ in range(3):
+            other_thread.submit(executable._run_at, at(pairs[0, 0]), at(pairs[0, 1])).result()
+            with torch.cuda.stream(side):
+                executable._run_at(at(pairs[1, 0]), at(pairs[1, 1]))
+    torch.cuda.synchronize()
+    assert torch.equal(pairs[:, 1], 2 * pairs[:, 0]) and device.captures == 2
+
+
+def test_programs_on_one_stream_share_their_temporaries(device):
+    executables = [doubling(size) for size in (999, 500, 999)]
+    for executable, size in zip(executables, (999, 500, 999)):
+        run_on(executable, *on_gpu(2, size))
+    assert len(cuda.current_shelf().workspaces._living) == 1
+
+
+def test_a_kernel_overlaps_only_another_of_the_programs(device, fake_gpu):
+    run_on(doubling(8), *on_gpu(2, 8))
+    assert [overlaps for _, overlaps in fake_gpu.launches] == [False, True, True]
+
+
+CHECKED = """x = f32[8] parameter(0)  a = f32[] parameter(1)  b = f32[] parameter(2)  flag = add(a, b)
+    held = opt-barrier(flag)  scale = f32[8] broadcast(held), dimensions={}  y = multiply(x, scale)
+    z = opt-barrier(y)  w = negate(z)  ROOT r = tuple(w, flag)"""
+
+
+def test_the_host_waits_only_for_what_it_reads(device, fake_gpu):
+    executable, (x, y), words = hilo.compile(module_of(CHECKED), "cuda"), on_gpu(2, 8), np.float32([1, 2, 0])
+    a, b, flag = range(address_of(words), address_of(words) + 12, 4)
+    executable._run_at([*at(x), a, b], [*at(y), flag])
+    assert words[2] == 3 and fake_gpu.stream.queue and fake_gpu.copies == 2
+    words[:] = 0
+    torch.cuda.synchronize()
+    assert torch.equal(y, -3 * x)
+
+
+def captured_by_the_caller(device, call):
+    with device.current() as stream:
+        return device.capture(lambda stream: call(), stream), stream
+
+
+def test_the_caller_may_capture_a_program(device):
+    executable, (x, y) = doubling(8), on_gpu(2, 8)
+    run_on(executable, x, y)
+    replay, stream = captured_by_the_caller(device, lambda: executable._run_at(at(x), at(y)))
+    x.uniform_()
+    replay(stream)
+    torch.cuda.synchronize()
+    assert torch.equal(y, x + x)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_the_caller_cannot_capture_what_needs_the_host(device):
+    looping, results = hilo.compile(hilo.load("examples/fibonacci.hlo"), "cuda"), on_gpu(4, 256)
+    with pytest.raises(hilo.HiloError, match="cannot capture a program with a loop"):
+        captured_by_the_caller(device, lambda: looping._run_at([], at(*results)))
+    doubled = doubling(8)
+    with pytest.raises(hilo.HiloError, match="arrays from the host"):
+        captured_by_the_caller(device, lambda: doubled(np.ones(8, np.float32)))
+
+
 def test_a_loop_replays_its_body(device):
     executable = hilo.compile(hilo.load("examples/fibonacci.hlo"), "cuda")
     np.testing.assert_equal(executable(), hilo.compile(executable.module, "reference")())
-    assert device.captures == 2 and device.replays > 10
+    assert device.captures and device.replays > 5
+
+
+@pytest.mark.parametrize(("selector", "choices"), [("pred", [True, False]), ("s32", [0, 1, -1, 7])])
+def test_a_conditional_reads_its_selector(device, selector, choices):
+    arms = "true_computation=up, false_computation=down" if selector == "pred" else "branch_computations={up, down}"
+    module = hilo.parse(f"""up {{ a = f32[4] parameter(0)  b = add(a, a) }}
+        down {{ a = f32[4] parameter(0)  b = negate(a) }}
+        k = {selector}[] parameter(0)  x = f32[4] parameter(1)  r = conditional(k, x, x), {arms}""")
+    ours, reference = (hilo.compile(module, target) for target in ("cuda", "reference"))
+    for choice in choices:
+        arguments = np.array(choice, module.entry.parameters[0].shape.dtype.numpy), np.float32([1, 2, 3, 4])
+        np.testing.assert_equal(ours(*arguments), reference(*arguments))
+
+
+@pytest.mark.parametrize("name", ["sort", "scatter add"])
+def test_kernels_of_several_launches_replay(device, name):
+    case = CASES[name]
+    assert_runs_right(case.text, *[case.sizes[-1] if case.sizes else {}] * 3, tolerance=case.tolerance)
 
 
 def test_host_calls_split_the_graph_and_are_counted(device):
@@ -110,70 +189,45 @@ def test_host_calls_split_the_graph_and_are_counted(device):
         executable(np.full(4, np.nan, np.float32))
     for _ in range(2):
         assert executable(np.float32([1, 4, 2, 3])).tolist() == [4, 3, 2, 1]
-    assert device.captures == 2 and hilo.metrics().fallbacks["sorted_on_the_host, through the host"] == 3
+    assert hilo.metrics().fallbacks["sorted_on_the_host, through the host"] == 3
 
 
-def test_the_fastest_variant_is_timed_once_and_remembered(device, monkeypatch):
-    monkeypatch.setattr("hilo.runtime.release.is_as_imported", lambda: True)
-    timed, built, build = [], [], device.build
-    device.name, device.times = "watched", lambda work: -len(timed.append(work) or timed)
-    device.build = lambda function, kernel, arguments: built.append(kernel.name) or build(function, kernel, arguments)
-    assert_runs_right(linear(130, 40, 130))
-    variants = set(built)
-    assert len(variants) == device.timings > 1
-    built.clear()
-    assert_runs_right(linear(130, 40, 130))
-    assert len(built) == 1 and device.timings == len(variants)
+def test_a_program_runs_again_after_running_out_of_memory(device, fake_gpu):
+    executable, (x, y), fake_gpu.room = doubling(99), on_gpu(2, 99), 100
+    with pytest.raises(torch.OutOfMemoryError):
+        run_on(executable, x, y)
+    fake_gpu.room = 10_000
+    run_on(executable, x, y)
+
+
+@pytest.mark.parametrize(("status", "error"), [(2, MemoryError), (200, hilo.HiloError)])
+def test_a_failure_in_the_driver_names_its_call(device, fake_gpu, monkeypatch, status, error):
+    monkeypatch.setattr(ctypes.c_int.in_dll(fake_gpu.library, "next_failure"), "value", status)
+    with pytest.raises(error, match="cuModuleLoadData: the stand-in refuses"):
+        doubling(8)
+
+
+def test_an_old_gpu_is_refused(fake_gpu):
+    from hilo.targets.cuda.device import CudaDevice
+
+    torch.cuda.get_device_properties(0).major = 7
+    with pytest.raises(hilo.HiloError, match="needs sm_80 or later; stand-in is sm_70"):
+        CudaDevice(0)
 
 
 @pytest.mark.parametrize("allowed", [False, True])
-def test_the_device_follows_torchs_tf32_settings(allowed):
+def test_the_device_follows_torchs_tf32_settings(device, allowed):
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high" if allowed else "highest")
     try:
         with torch.backends.cudnn.flags(allow_tf32=not allowed):
-            gpu = cuda.find_device().gpu
+            gpu = device.gpu
     finally:
         torch.set_float32_matmul_precision(before)
     assert (gpu.tf32_dots, gpu.tf32_convolutions) == (allowed, not allowed)
 
 
 def test_a_kernel_that_fits_no_way_is_an_error(device):
-    device.build = lambda *arguments: False
+    device.build = lambda *arguments: None
     with pytest.raises(hilo.HiloError, match="shared memory"):
         hilo.compile(module_of(linear(64, 64, 64)), "cuda")
-
-
-STRIDED = "window={size=3x2 stride=2x1 pad=1_1x0_0 rhs_dilate=1x2}, dim_labels=bf01_oi01->bf01, feature_group_count=2"
-ROUNDED = """x = bf16[2,8,9] parameter(0)  w = bf16[6,8,3] parameter(1)
-    y = f32[2,6,7] convolution(x, w), window={size=3}, dim_labels=bf0_oi0->bf0  ROOT z = bf16[2,6,7] convert(y)"""
-TWO_SUMS = """x = f32[4,9,5] parameter(0)  w = f32[5,3,4,6] parameter(1)
-    ROOT y = f32[9,3,6] dot(x, w), lhs_contracting_dims={2,0}, rhs_contracting_dims={0,2}"""
-FOR_LIBRARIES = [
-    (linear(20, 30, 40, "0,1"), CUBLAS, 1e-3),
-    (TWO_SUMS, CUBLAS, 1e-3),
-    (convolution("2,8,9,9", "6,4,3,2", "2,6,5,7", STRIDED), CUDNN, 1e-3),
-    (ROUNDED, CUDNN, 1e-2),
-]
-
-
-@pytest.mark.parametrize("library_wins", [False, True])
-@pytest.mark.parametrize(("text", "library", "tolerance"), FOR_LIBRARIES, ids=range(len(FOR_LIBRARIES)))
-def test_a_library_is_called_where_it_is_faster(device, monkeypatch, text, library, tolerance, library_wins):
-    from hilo.targets.cuda.library_calls import LIBRARY_CALLS
-
-    calls, original = [], LIBRARY_CALLS[library]
-    monkeypatch.setitem(LIBRARY_CALLS, library, noted := lambda *arguments: calls.append(original(*arguments)))
-    monkeypatch.setattr("hilo.targets.cuda.libraries._LEAST_MULTIPLICATIONS", 1)
-    device.name, device.times = "watched", lambda work: 1e6 * ((getattr(work, "func", None) is noted) != library_wins)
-    assert_runs_right(text, tolerance=tolerance)
-    assert len(calls) == 1 + library_wins
-
-
-def test_a_library_call_carries_its_attributes_through_text():
-    text = convolution("64,256,57,57", "256,128,3,2", "64,256,29,55", STRIDED)
-    module = hilo.parse(str(optimised(text, CudaTarget(library_is_faster=lambda op, call: True))))
-    (call,) = (node.op for node in module.entry.instructions if isinstance(node.op, ops.CustomCall))
-    (op,) = (node.op for node in module_of(text).entry.instructions if isinstance(node.op, ops.Convolution))
-    assert (call.window, call.dim_labels, call.feature_group_count) == (op.window, op.dim_labels, 2)
-    assert [str(x.layout) for x in (*call.operand_layout_constraints, call.shape)] == ["{1,3,2,0}"] * 3

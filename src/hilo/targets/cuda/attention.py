@@ -10,6 +10,7 @@ from typing import NamedTuple
 from hilo.hlo import ops
 from hilo.hlo.dtypes import DType
 from hilo.kernel.terms import Fold, Term, walk
+from hilo.targets.cuda.causal import live_steps
 from hilo.targets.cuda.dots import Dot, accumulate, factor, zeros
 from hilo.targets.cuda.elementwise import conversion, literal
 from hilo.targets.cuda.scope import Scope
@@ -63,11 +64,11 @@ def emit_online_softmax(scope: Scope, dot: Dot) -> Value | None:
 
     def rescale(shift: Value) -> None:
         # While no score is finite the sums are zero, and so is this ratio.
-        ratio = code.compute("tl.exp({} - {})", peak, shift, stem="ratio")
+        ratio = code.compute("hl.weight({} - {})", peak, shift, stem="ratio")
         for running in (total, weighted):
             code.do(f"{running.text} *= {ratio.among(running.axes)}")
 
-    with scope.over(dot.depth, [softmax.scores, dot.right]) as inner:
+    with scope.over(dot.depth, [softmax.scores, dot.right], steps=live_steps(scope, dot.left, dot.depth)) as inner:
         along, scores = inner.axes_of(dot.depth.inner), inner.value(softmax.scores)
         for mask in masks_of(along):
             scores = code.compute("tl.where({}, {}, {})", mask, scores, lowest)
@@ -75,7 +76,7 @@ def emit_online_softmax(scope: Scope, dot: Dot) -> Value | None:
         greatest = code.let("v", f"hl.maximum({peak.text}, tl.reduce({scores.text}, 1, hl.maximum))", rows)
         shift = code.compute("tl.where({0} == {1}, 0.0, {0})", greatest, lowest, stem="shift")
         rescale(shift)
-        weights = code.compute("tl.exp({} - {})", scores, shift, stem="weights")
+        weights = code.compute("hl.weight({} - {})", scores, shift, stem="weights")
         code.do(f"{total.text} += tl.sum({weights.text}, 1)")
         narrowed = Value(conversion(weights.text, DType.F32, dot.left.dtype), axes)
         accumulate(inner, dot, weighted, narrowed, factor(inner, dot, dot.right))

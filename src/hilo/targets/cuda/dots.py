@@ -5,6 +5,7 @@ from typing import NamedTuple
 from hilo.hlo import ops
 from hilo.hlo.dtypes import DType
 from hilo.kernel.terms import Load, Term
+from hilo.targets.cuda.causal import live_steps
 from hilo.targets.cuda.scope import Scope, narrowest
 from hilo.targets.cuda.source import Axes, Axis, Value, masks_of, shape_of, union
 from hilo.targets.cuda.tiling import SMALLEST_DOT, Tiling
@@ -35,7 +36,7 @@ def as_dot(scope: Scope, fold: Term) -> Dot | None:
 
 def emit_dot(scope: Scope, dot: Dot) -> Value:
     total = zeros(scope, dot.axes)
-    with scope.over(dot.depth, [dot.left, dot.right]) as inner:
+    with scope.over(dot.depth, [dot.left, dot.right], steps=live_steps(scope, dot.left, dot.depth)) as inner:
         accumulate(inner, dot, total, factor(inner, dot, dot.left), factor(inner, dot, dot.right))
     return total
 

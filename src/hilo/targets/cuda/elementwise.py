@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from hilo.errors import InternalError
@@ -88,7 +87,7 @@ def _as_bits(x: str, dtype: DType) -> str:
 
 
 def _reduce_precision(op: ops.ReducePrecision, dtype: DType) -> str:
-    form = ml_dtypes.finfo(dtype.numpy)
+    form = dtype.finfo
     infinity, bias, reach = (1 << form.nexp) - 1 << form.nmant, (1 << form.nexp - 1) - 1, 1 << op.exponent_bits - 1
     least, most = 0, infinity
     if op.exponent_bits < form.nexp:

@@ -25,6 +25,27 @@ def minimum(x, y):
 
 
 @triton.jit
+def exp2(x):
+    """One instruction: within 2 units in the last place, and zero where the result would be subnormal."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
+def weight(x):
+    """exp(x), for a term of a sum that is at least 1."""
+    return exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def erf_plus_one(x):
+    """Within 2e-7, in a third of libdevice's instructions. The polynomial is a minimax fit to log2(erfc(size))."""
+    size = minimum(tl.abs(x), 4.0)
+    high = ((-4.5345732e-05 * size + 0.00044541594) * size - 0.0014891856) * size - 0.00077498687
+    erf = 1.0 - exp2(((((high * size + 0.028253945) * size - 0.14848171) * size - 0.9184164) * size - 1.6279086) * size)
+    return tl.where(x < 0, 1.0 - erf, 1.0 + erf)
+
+
+@triton.jit
 def is_minus_one(x):
     return (~x == 0) & x.dtype.is_int_signed()
 

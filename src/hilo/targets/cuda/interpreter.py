@@ -1,17 +1,17 @@
 """A device that runs kernels on the CPU, in Triton's interpreter, so that the target can be tested without a GPU.
 
-The interpreter has no libdevice, gets bf16 and unsigned `~` wrong, and reduces one element at a time. Importing this
-module mends that, for the whole process.
+The interpreter has no libdevice or assembly, gets bf16 and unsigned `~` wrong, and reduces one element at a time.
+Importing this module mends that, for the whole process.
 """
 
+import ctypes
 import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
@@ -21,8 +21,8 @@ from triton.runtime import interpreter
 from hilo.hlo.dtypes import DType
 from hilo.hlo.shape import Shape
 from hilo.reference.memory import array_at
-from hilo.targets.cuda import jit
-from hilo.targets.cuda.device import Work, tf32_settings
+from hilo.targets.cuda import functions, jit
+from hilo.targets.cuda.device import Copy, Stream, Work, following_torch
 from hilo.targets.cuda.kernels import Kernel
 from hilo.targets.cuda.machine import Gpu
 from hilo.targets.cuda.memory import host_view
@@ -32,43 +32,62 @@ _IN_USE = threading.RLock()
 
 
 class InterpretedDevice:
+    """Does everything at once, and so has no use for streams."""
+
     def __init__(self) -> None:
-        self.where, self.gpu = torch.device("cpu"), Gpu(90, 1, *tf32_settings())
+        self.where = torch.device("cpu")
         self.name: str | None = None
 
-    def current(self) -> AbstractContextManager[Any]:
-        return _quietly_and_alone()
+    @property
+    def gpu(self) -> Gpu:
+        return following_torch(Gpu(processors=1))
 
-    def stream(self) -> Hashable:
-        return None
+    def current(self) -> AbstractContextManager[Stream]:
+        return nullcontext(0)
 
     def view(self, address: int, size: int) -> Tensor:
         return host_view(address, size)
 
-    def function(self, kernel: Kernel) -> Any:
-        return jit.function_of(kernel, libdevice=_LIBDEVICE, range=_range)
+    def build(self, kernel: Kernel, aligned: Sequence[bool]) -> Any:
+        return kernel, jit.function_of(kernel, libdevice=_LIBDEVICE, range=_range, cuda=_NO_OVERLAP)
 
-    def build(self, function: Any, kernel: Kernel, arguments: Sequence[Any]) -> bool:
+    def launcher(self, built: Any, programs: int, arguments: Sequence[int], follows_kernel: bool) -> Work:
+        kernel, function = built
+        pointers = [_pointer(address, dtype) for address, (_, dtype) in zip(arguments, kernel.buffers)]
+
+        def launch(stream: Stream) -> None:
+            with _IN_USE, np.errstate(all="ignore"):
+                function[programs,](*pointers, *arguments[len(pointers) :])
+
+        return launch
+
+    def copy(self, copy: Copy, stream: Stream) -> None:
+        ctypes.memmove(*copy)
+
+    def mark(self) -> Any:
         return True
+
+    def fetch(self, copies: Sequence[Copy], mark: Any) -> None:
+        for copy in copies:
+            ctypes.memmove(*copy)
 
     def is_capturing(self) -> bool:
         return False
 
-    def capture(self, work: Work) -> Work:
+    def capture(self, work: Work, stream: Stream) -> Work:
         return work
 
-    def nanoseconds(self, work: Work) -> float:
-        return math.inf
+    def nanoseconds(self, work: Work, stream: Stream) -> float:
+        return 0
 
 
-@contextmanager
-def _quietly_and_alone() -> Iterator[None]:
-    with _IN_USE, np.errstate(all="ignore"):
-        yield
+def _pointer(address: int, dtype: DType) -> Any:
+    kind = tl.pointer_type(tl.int1 if dtype is DType.PRED else getattr(tl, dtype.numpy.name))
+    return tl.tensor(interpreter.TensorHandle(np.array([address], np.uint64), kind), kind)
 
 
-def _range(count: Any) -> range:
-    return range(count if isinstance(count, int) else count.handle.data.item())
+def _range(*bounds: Any) -> range:
+    return range(*(x if isinstance(x, int) else x.handle.data.item() for x in bounds))
 
 
 def _tensor(array: Any, dtype: Any) -> Any:
@@ -99,17 +118,18 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": lambda x: np.copysign(np.trunc(x) + np.sign(x) * (np.abs(x - np.trunc(x)) >= 0.5), x),
     "rsqrt": lambda x: 1 / np.sqrt(x),
 }
+_NO_OVERLAP = SimpleNamespace(gdc_wait=lambda: None, gdc_launch_dependents=lambda: None)
 _LIBDEVICE = SimpleNamespace(**{name: _elementwise(function) for name, function in _FUNCTIONS.items()})
 
 
 def _numbers(handle: Any) -> Any:
     """The interpreter holds bf16 as its bits."""
-    return handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype.scalar.is_bf16() else handle.data
+    return handle.data.view(DType.BF16.numpy).astype(np.float32) if handle.dtype.scalar.is_bf16() else handle.data
 
 
 def _cast(self: Any, source: Any, kind: Any) -> Any:
     if kind.scalar.is_bf16():
-        return interpreter.TensorHandle(_numbers(source).astype(ml_dtypes.bfloat16).view(np.uint16), kind.scalar)
+        return interpreter.TensorHandle(_numbers(source).astype(DType.BF16.numpy).view(np.uint16), kind.scalar)
     return interpreter.TensorHandle(_numbers(source).astype(interpreter._get_np_dtype(kind)), kind.scalar)
 
 
@@ -121,7 +141,7 @@ def _dot(self: Any, x: Any, y: Any, total: Any, *precision: Any) -> Any:
 def _atomic(self: Any, op: Any, pointers: Any, values: Any, mask: Any, *order: Any) -> Any:
     if not values.dtype.scalar.is_bf16():
         return _original_atomic(self, op, pointers, values, mask, *order)
-    for address, value in zip(pointers.data[mask.data], values.data.view(ml_dtypes.bfloat16)[mask.data]):
+    for address, value in zip(pointers.data[mask.data], values.data.view(DType.BF16.numpy)[mask.data]):
         array_at(int(address), Shape(DType.BF16))[...] += value
     return values
 
@@ -143,4 +163,5 @@ _original_atomic = _builder.create_atomic_rmw
 _builder.cast_impl, _builder.create_dot, _builder.create_atomic_rmw = _cast, _dot, _atomic
 _builder.get_bf16 = lambda self, number: _cast(self, self.get_fp32(number), tl.bfloat16)
 _builder.get_all_ones_value = lambda self, kind: interpreter.TensorHandle(~self.get_null_value(kind).data, kind.scalar)
+functions.exp2 = _elementwise(np.exp2)
 interpreter.ReduceOps.generic_reduce = _reduce_by_halves

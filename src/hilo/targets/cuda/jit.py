@@ -1,13 +1,16 @@
 """Hands kernels' text to Triton."""
 
 import linecache
-from collections.abc import Callable, Iterable
+import os
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from threading import Lock
 from typing import Any, TypeVar
 
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.cache import triton_key
 
 from hilo.errors import ArgumentError
 from hilo.hlo.dtypes import DType
@@ -17,7 +20,9 @@ from hilo.targets.cuda.source import HEADER
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_THREADS = 16
+_MOST_THREADS = 32
+_OPTIONS = {"enable_reflect_ftz": False, "sanitize_overflow": False}
+_READING_SOURCE = Lock()
 
 
 def is_interpreting() -> bool:
@@ -34,25 +39,24 @@ def function_of(kernel: Kernel, **stand_ins: Any) -> Any:
     return names[kernel.name]
 
 
-def options_of(kernel: Kernel) -> dict[str, Any]:
-    return {"num_warps": kernel.warps, "num_stages": kernel.stages, "enable_reflect_ftz": False}
-
-
 def side_by_side(job: Callable[[T], R], items: Iterable[T]) -> list[R]:
-    """Much of a kernel's compile time is spent in other processes: the assembler, and the C compiler."""
-    with ThreadPoolExecutor(_MOST_THREADS) as pool:
+    """Triton's passes release the GIL, and its assembler is another process."""
+    with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), _MOST_THREADS)) as pool:
         return list(pool.map(job, items))
 
 
-def compiled(kernel: Kernel, capability: int) -> Any:
-    """Compiles with no GPU at hand, for pointers that are aligned as torch's allocator aligns them."""
+def compiled(kernel: Kernel, capability: int, aligned: Sequence[bool] | None = None) -> Any:
+    """Needs no GPU. `aligned` says which arguments are multiples of 16; by default, the pointers."""
     if is_interpreting():
         raise ArgumentError("Triton cannot compile for a GPU while it interprets.", hint="Unset TRITON_INTERPRET.")
-    function = function_of(kernel)
+    with _READING_SOURCE:
+        triton_key()  # It hashes hundreds of megabytes, which each thread would otherwise do for itself.
+        function = function_of(kernel)
     types = [*(f"*{_abbreviation(dtype)}" for _, dtype in kernel.buffers), *["i64"] * len(kernel.symbols)]
-    aligned = {(k,): [["tt.divisibility", 16]] for k in range(len(kernel.buffers))}
-    source = ASTSource(function, dict(zip(function.arg_names, types)), attrs=aligned)
-    return triton.compile(source, GPUTarget("cuda", capability, 32), options_of(kernel))
+    hints = {(k,): [["tt.divisibility", 16]] for k, x in enumerate(aligned or [True] * len(kernel.buffers)) if x}
+    source = ASTSource(function, dict(zip(function.arg_names, types)), attrs=hints)
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages, "maxnreg": kernel.registers}
+    return triton.compile(source, GPUTarget("cuda", capability, 32), options | _OPTIONS)
 
 
 def _abbreviation(dtype: DType) -> str:

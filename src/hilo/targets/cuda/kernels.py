@@ -6,21 +6,22 @@ import hashlib
 import math
 import sys
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hilo.hlo.dims import Atom, Dim, Operation, Symbol, Variable, product, symbols_of, terms_of, variables_of
 from hilo.hlo.dtypes import DType
-from hilo.hlo.indexing import delinearize
 from hilo.kernel.nest import Nest
-from hilo.kernel.terms import Load, Store, Term
+from hilo.kernel.terms import TRUE, Fold, Load, Store, Term, walk
 from hilo.targets.cuda.folds import emit_fold
 from hilo.targets.cuda.machine import Gpu
+from hilo.targets.cuda.plans import plans
+from hilo.targets.cuda.product_plans import last_products
 from hilo.targets.cuda.scope import Scope
 from hilo.targets.cuda.source import Function, Value
 from hilo.targets.cuda.stores import emit_atomics, emit_stores, with_atomics
-from hilo.targets.cuda.tiling import Plan, plans
+from hilo.targets.cuda.tiling import Plan
 
-_UNNAMED = "KERNEL"
+UNNAMED, PROGRAM = "KERNEL", "tl.program_id(0)"
 _NARROW_LIMIT = 1 << 30
 """Indices below this are 32 bits wide, with room for the lanes past a loop's end."""
 
@@ -36,12 +37,13 @@ class Kernel:
     programs: Dim
     warps: int
     stages: int
+    registers: int | None
 
 
 def kernels_for(nest: Nest, gpu: Gpu, index_type: DType, allows_tf32: bool = False) -> Iterator[list[Kernel]]:
     """The kernels to run, in order; for each, the variants that are worth timing, the likeliest first."""
     atomic = with_atomics(nest)
-    options = plans(atomic or nest, gpu)
+    options = plans(atomic or nest, gpu, allows_tf32)
     # A grid with an empty loop has no programs, but a result that lacks that loop is still due.
     may_be_empty = {v for tiling in options[0].grid for v in tiling.loops if not isinstance(v.extent, int)}
     apart = [store for store in nest.stores if not (may_be_empty <= store.variables or nest.serial)]
@@ -49,13 +51,13 @@ def kernels_for(nest: Nest, gpu: Gpu, index_type: DType, allows_tf32: bool = Fal
         loops = tuple(v for v in nest.loops if v in store.variables)
         yield from kernels_for(Nest((store,), loops), gpu, index_type, allows_tf32)
     if stores := [store for store in nest.stores if store not in apart]:
-        yield [_kernel(nest, stores, plan, bool(atomic), index_type, allows_tf32) for plan in options]
+        yield [_kernel(nest, stores, plan, gpu, bool(atomic), index_type, allows_tf32) for plan in options]
 
 
 def _kernel(
-    nest: Nest, stores: list[Term], plan: Plan, is_atomic: bool, index_type: DType, allows_tf32: bool
+    nest: Nest, stores: list[Term], plan: Plan, gpu: Gpu, is_atomic: bool, index_type: DType, allows_tf32: bool
 ) -> Kernel:
-    code = Function(_UNNAMED)
+    code = Function(UNNAMED)
     scope = Scope(code, plan, emit_fold, index_type, allows_tf32)
     accesses = [x for x in nest.terms if isinstance(x.op, Load | Store)]
     buffers = sorted({x.op.memory: x.dtype for x in accesses}.items())
@@ -64,12 +66,20 @@ def _kernel(
     code.parameters = [*(f"buffer{number}" for number, _ in buffers), *sizes]
     scope.known.update({symbol: scope.as_index(Value(name)) for symbol, name in zip(symbols, sizes)})
 
-    counts = [tiling.tiles for tiling in plan.grid]
-    programs = product(counts)
-    number = 0 if programs == 1 else scope.named(scope.as_index(Value("tl.program_id(0)")), programs)
-    for tiling, tile in zip(plan.grid, delinearize(number, counts)):
+    if gpu.overlaps_kernels:
+        code.do("cuda.gdc_wait()")
+    programs = product(tiling.tiles for tiling in plan.grid)
+    number = 0 if programs == 1 else scope.named(scope.as_index(Value(PROGRAM)), programs)
+    for tiling, tile in zip(plan.grid, plan.tiles_of(number)):
         # A product's columns come after the axis that it sums over, as `tl.dot` has them.
         scope = scope.at(tiling, tile, sys.maxsize if plan.folds and tiling is plan.grid[-1] else None)
+    if plan.loads_first and plan.own.tiles == 1:
+        _start_loads(scope.at(plan.own, 0), stores)
+    # A product goes first: attention finds its rows' statistics on the way, and the next kernel would crowd it.
+    for fold in last_products(stores) if plan.folds else ():
+        scope.value(fold)
+    if gpu.overlaps_kernels:
+        code.do("cuda.gdc_launch_dependents()")
     emit = emit_atomics if is_atomic else emit_stores
     inside = [x for x in stores if is_atomic or nest.serial or not x.variables.isdisjoint(plan.own.loops)]
     if inside:
@@ -79,9 +89,23 @@ def _kernel(
                 code.do("tl.debug_barrier()")  # The next round may read what another thread wrote in this one.
     emit(scope, [store for store in stores if store not in inside])
 
-    text, kind = str(code), "scatter" if is_atomic else plan.kind
-    name = f"{kind}_{hashlib.sha256(repr((text, buffers, plan.warps, plan.stages)).encode()).hexdigest()[:12]}"
-    return Kernel(name, text.replace(_UNNAMED, name), tuple(buffers), tuple(symbols), programs, plan.warps, plan.stages)
+    options = plan.warps, plan.stages, plan.registers
+    kernel = Kernel(UNNAMED, str(code), tuple(buffers), tuple(symbols), programs, *options)
+    return named_kernel("scatter" if is_atomic else plan.kind, kernel)
+
+
+def named_kernel(kind: str, kernel: Kernel) -> Kernel:
+    """Kernels that compile to the same code get the same name."""
+    code = kernel.text, [dtype for _, dtype in kernel.buffers], kernel.warps, kernel.stages, kernel.registers
+    name = f"{kind}_{hashlib.sha256(repr(code).encode()).hexdigest()[:12]}"
+    return replace(kernel, name=name, text=kernel.text.replace(UNNAMED, name))
+
+
+def _start_loads(scope: Scope, stores: list[Term]) -> None:
+    """Those outside every fold whose places depend on no data."""
+    for term in walk(stores, arguments=lambda x: () if isinstance(x.op, Fold | Load) else x.args):
+        if isinstance(term.op, Load) and term.args == (TRUE,):
+            scope.value(term)
 
 
 def _dims_in(nest: Nest) -> list[Dim]:

@@ -7,67 +7,54 @@ program's own, if it is in the host's memory, or if its address never settles an
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from threading import Lock
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from hilo.buffers.program import Allocation, Program, Space
 from hilo.hlo.dims import evaluate
 from hilo.hlo.module import Alias
 from hilo.targets.cuda.addresses import DeviceAddress
-from hilo.targets.cuda.kernels import Kernel
-from hilo.targets.cuda.launches import generated_launches
-from hilo.targets.cuda.memory import empty, host_view
-from hilo.targets.cuda.steps import Binder, Bound, HostCalls, Span
-from hilo.targets.cuda.toolbox import Toolbox
+from hilo.targets.cuda.device import Stream
+from hilo.targets.cuda.launches import generated_instructions
+from hilo.targets.cuda.memory import empty
+from hilo.targets.cuda.staging import Leaf, Staging
+from hilo.targets.cuda.steps import Binder, Bound, Outside, Span
+from hilo.targets.cuda.toolbox import Chosen, Toolbox
+from hilo.targets.cuda.workspaces import Workspace
 
 T = TypeVar("T")
 
 _GRAPHS_KEPT, _SIZES_KEPT = 32, 64
-_STAGED_BYTES_PER_STEP = 1 << 20
-"""Copying this much takes far less time than launching one step from Python does."""
-_ALIGNMENT = 256
+_MISSES_BEFORE_STAGING = 8
+_STAGED_BYTES_PER_STEP = 4 << 20
+"""Copying this much takes about as long as launching one step from Python does, and so does starting a copy."""
 
 
 @dataclass
 class _Calls:
-    """What calls with the same sizes share. Leaves are numbered: the arguments, then the results."""
+    """What calls with the same sizes share. `misses` counts those in a row whose addresses were new."""
 
     sizes: dict[str, int]
-    kernels: dict[Hashable, list[Kernel]]
-    lengths: dict[int, int]
-    staged: set[int]
-    places: dict[int, Tensor] = field(default_factory=dict)
-    graphs: dict[tuple[int, ...], Bound] = field(default_factory=dict)
+    kernels: Chosen
+    staging: Staging
+    graphs: dict[Hashable, tuple[Bound, Bound]] = field(default_factory=dict)
     misses: int = 0
     latest: Sequence[int] = ()
 
 
-@dataclass
-class _Workspace:
-    """Serves one call at a time, on one stream. `memory` holds the temporaries, then the staged arrays."""
-
-    memory: Tensor
-    calls: dict[Hashable, _Calls] = field(default_factory=dict)
-
-
 class LoadedProgram:
-    def __init__(self, program: Program, aliases: Sequence[Alias], toolbox: Toolbox, host: HostCalls) -> None:
-        self._program, self._toolbox, self._device, self._host = program, toolbox, toolbox.device, host
+    def __init__(self, program: Program, aliases: Sequence[Alias], toolbox: Toolbox, outside: Outside) -> None:
+        self._program, self._toolbox, self._device, self._outside = program, toolbox, toolbox.device, outside
         self.symbols = [symbol.text for symbol in program.symbols]
-        first_result = len(program.arguments)
-        leaves = [(Space.ARGUMENT, program.arguments), (Space.RESULT, program.results)]
-        self._allocations = [Allocation(space, k) for space, shapes in leaves for k in range(len(shapes))]
-        self._unused = {first_result + alias.result for alias in aliases}
-        self._written = {*range(first_result, len(self._allocations)), *(alias.parameter for alias in aliases)}
-        self._constants: dict[Allocation, Tensor] = {}
-        for number, literal in enumerate(program.constants):
-            block = torch.from_numpy(np.array(literal.array, order="C").reshape(-1).view(np.uint8))
-            self._constants[Allocation(Space.CONSTANT, number)] = empty(len(block), self._device.where).copy_(block)
-        self._idle: dict[Hashable, _Workspace] = {}
-        self._prepared: dict[Hashable, dict[Hashable, list[Kernel]]] = {}
+        self._aliases = aliases
+        self._constants = [self._on_device(literal.array) for literal in program.constants]
+        self._calls: dict[Hashable, _Calls] = {}
+        self._workspaces: dict[Stream, Workspace] = {}
+        self._prepared: dict[Hashable, Chosen] = {}
+        self._lock = Lock()
         if not self.symbols:
             self._kernels({})
 
@@ -75,85 +62,93 @@ class LoadedProgram:
         self, arguments: Sequence[int], results: Sequence[int], sizes: Sequence[int], span: Span | None = None
     ) -> None:
         """Results on the device are ready in the order of the caller's stream; those on the host, on return."""
-        with self._device.current(), torch.inference_mode():
-            stream = self._device.stream()
-            workspace = self._idle.pop(stream, None) or _Workspace(empty(0, self._device.where))
+        addresses, device = [*arguments, *results], self._device
+        with device.current() as stream:
+            with self._lock:
+                workspace, staging, (early, late) = self._bound(addresses, tuple(sizes), stream)
             try:
-                self._run(workspace, [*arguments, *results], tuple(sizes), span)
+                staging.send(device, addresses, workspace.address, stream)
+                early(stream, span)
+                # The GPU has the rest to get on with while the host waits, and while it prepares its next call.
+                mark = staging.mark(device)
+                late(stream, span)
+                staging.collect(device, addresses, workspace.address, stream, mark)
             finally:
-                self._idle[stream] = workspace
+                workspace.lock.release()
 
-    def _run(self, workspace: _Workspace, addresses: list[int], sizes: tuple[int, ...], span: Span | None) -> None:
+    def _bound(
+        self, addresses: list[int], sizes: tuple[int, ...], stream: Stream
+    ) -> tuple[Workspace, Staging, tuple[Bound, Bound]]:
         kind = sizes, tuple(map(type, addresses))
-        calls = _recall(workspace.calls, kind, _SIZES_KEPT, lambda: self._first_call(addresses, sizes))
-        if _key(calls, addresses) not in calls.graphs:
-            self._note_miss(calls, addresses)
-        bound = _recall(
-            calls.graphs, _key(calls, addresses), _GRAPHS_KEPT, lambda: self._bind(workspace, calls, addresses)
-        )
-        staged = [(leaf, place, self._view(addresses[leaf], len(place))) for leaf, place in calls.places.items()]
-        for leaf, place, theirs in staged:
-            if leaf < len(self._program.arguments):
-                # The driver takes a few bytes from the host at once, so the copy need not wait for the stream.
-                place.copy_(theirs, non_blocking=calls.lengths[leaf] <= 8)
-        bound(span)
-        for leaf, place, theirs in staged:
-            if leaf in self._written:
-                theirs.copy_(place)
+        calls = _recall(self._calls, kind, _SIZES_KEPT, lambda: self._first_call(addresses, sizes))
+        if calls.misses >= _MISSES_BEFORE_STAGING:
+            self._stage_what_moved(calls, addresses)
+        workspace = self._workspace(calls.staging.end, stream)
+        try:
+            key = workspace, calls.staging.direct_addresses(addresses)
+            calls.misses, calls.latest = 0 if key in calls.graphs else calls.misses + 1, addresses
+            bound = _recall(calls.graphs, key, _GRAPHS_KEPT, lambda: self._bind(workspace, calls, addresses))
+        except BaseException:
+            workspace.lock.release()
+            raise
+        return workspace, calls.staging, bound
 
-    def _kernels(self, sizes: dict[str, int]) -> dict[Hashable, list[Kernel]]:
-        steps = generated_launches(self._program.steps)
-        return _recall(self._prepared, tuple(sizes.values()), _SIZES_KEPT, lambda: self._toolbox.prepare(steps, sizes))
+    def _workspace(self, size: int, stream: Stream) -> Workspace:
+        if (usual := self._workspaces.get(stream)) and usual.take(size, stream):
+            return usual
+        if usual and usual.size < size:  # It goes first, so that the next may reuse its memory.
+            size, usual = max(size, usual.size * 5 // 4), None
+            del self._workspaces[stream]
+            for calls in self._calls.values():
+                calls.graphs.clear()
+        workspace = self._toolbox.workspaces.take(size, stream)
+        self._workspaces.setdefault(stream, workspace)
+        return workspace
+
+    def _on_device(self, array: Any) -> torch.Tensor:
+        block = torch.from_numpy(np.array(array, order="C").reshape(-1).view(np.uint8))
+        return empty(len(block), self._device.where).copy_(block)
+
+    def _kernels(self, sizes: dict[str, int]) -> Chosen:
+        nodes = generated_instructions(self._program.steps)
+        return _recall(self._prepared, tuple(sizes.values()), _SIZES_KEPT, lambda: self._toolbox.prepare(nodes, sizes))
 
     def _first_call(self, addresses: Sequence[int], values: Sequence[int]) -> _Calls:
-        sizes, shapes = dict(zip(self.symbols, values)), self._program.arguments + self._program.results
-        lengths = {
-            leaf: n for leaf, x in enumerate(shapes) if (n := evaluate(x.byte_size, sizes)) and leaf not in self._unused
-        }
-        on_host = {leaf for leaf in lengths if not isinstance(addresses[leaf], DeviceAddress)}
-        return _Calls(sizes, self._kernels(sizes), lengths, on_host)
+        program, sizes = self._program, dict(zip(self.symbols, values))
+        donated, replaced = {x.parameter for x in self._aliases}, {x.result for x in self._aliases}
+        shapes = [
+            *((Allocation(Space.ARGUMENT, k), x, k in donated) for k, x in enumerate(program.arguments)),
+            *((Allocation(Space.RESULT, k), x, k not in replaced) for k, x in enumerate(program.results)),
+        ]
+        leaves = [
+            Leaf(number, allocation, size, is_written, not isinstance(addresses[number], DeviceAddress))
+            for number, (allocation, shape, is_written) in enumerate(shapes)
+            if (size := evaluate(shape.byte_size, sizes)) and (is_written or allocation.space is Space.ARGUMENT)
+        ]
+        return _Calls(sizes, self._kernels(sizes), Staging(leaves, evaluate(program.temporary_bytes, sizes)))
 
-    def _note_miss(self, calls: _Calls, addresses: Sequence[int]) -> None:
-        calls.misses += 1
-        if calls.misses > _GRAPHS_KEPT:
-            most = _STAGED_BYTES_PER_STEP * len(self._program.steps)
-            moved = {leaf for leaf, n in calls.lengths.items() if n <= most and addresses[leaf] != calls.latest[leaf]}
-            if not moved <= calls.staged:
-                calls.staged |= moved
-                calls.graphs.clear()
-        calls.latest = addresses
+    def _stage_what_moved(self, calls: _Calls, addresses: Sequence[int]) -> None:
+        staging = calls.staging
+        moved = {leaf for leaf in staging.direct if addresses[leaf.number] != calls.latest[leaf.number]}
+        cost = sum(max(leaf.size, _STAGED_BYTES_PER_STEP) for leaf in moved | staging.restless)
+        if moved and cost < _STAGED_BYTES_PER_STEP * len(self._program.steps):
+            calls.staging, calls.misses = staging.with_restless(moved), 0
+            calls.graphs.clear()
 
-    def _bind(self, workspace: _Workspace, calls: _Calls, addresses: Sequence[int]) -> Bound:
-        end = evaluate(self._program.temporary_bytes, calls.sizes)
-        starts: dict[int, int] = {}
-        for leaf in sorted(calls.staged):
-            starts[leaf] = end + -end % _ALIGNMENT
-            end = starts[leaf] + calls.lengths[leaf]
-        if end > len(workspace.memory):
-            for other in workspace.calls.values():
-                other.graphs.clear()
-                other.places = {}
-            workspace.memory = empty(0, self._device.where)  # The old block goes first, so that the new may reuse it.
-            workspace.memory = empty(end, self._device.where)
-        calls.places = {leaf: workspace.memory[start : start + calls.lengths[leaf]] for leaf, start in starts.items()}
-        blocks = dict.fromkeys([Allocation(Space.TEMPORARY), *self._allocations], workspace.memory) | self._constants
-        for leaf, length in calls.lengths.items():
-            blocks[self._allocations[leaf]] = (
-                calls.places[leaf] if leaf in starts else self._view(addresses[leaf], length)
-            )
-        return Binder(self._toolbox, calls.kernels, blocks, calls.sizes, self._host).bind(self._program.steps)
-
-    def _view(self, address: int, size: int) -> Tensor:
-        return (self._device.view if isinstance(address, DeviceAddress) else host_view)(int(address), size)
-
-
-def _key(calls: _Calls, addresses: Sequence[int]) -> tuple[int, ...]:
-    return tuple([addresses[leaf] for leaf in calls.lengths if leaf not in calls.staged])
+    def _bind(self, workspace: Workspace, calls: _Calls, addresses: Sequence[int]) -> tuple[Bound, Bound]:
+        """The steps up to the last that writes a result for the host, and the rest."""
+        staging, steps = calls.staging, self._program.steps
+        starts = {Allocation(Space.CONSTANT, k): block.data_ptr() for k, block in enumerate(self._constants)}
+        starts |= staging.starts(addresses, workspace.address) | {Allocation(Space.TEMPORARY): workspace.address}
+        binder = Binder(self._toolbox, calls.kernels, starts, calls.sizes, self._outside)
+        cut = staging.steps_awaited(steps)
+        with torch.inference_mode(False):  # Or the libraries could write to its tensors only in that mode.
+            return binder.bind(steps[:cut]), binder.bind(steps[cut:])
 
 
 def _recall(kept: dict[Any, T], key: Hashable, capacity: int, make: Callable[[], T]) -> T:
     """The entry under `key`, made if need be. The least recently used makes way."""
-    value = kept.pop(key) if key in kept else make()
+    value = kept.pop(key, None) or make()
     kept[key] = value
     if len(kept) > capacity:
         del kept[next(iter(kept))]

@@ -24,7 +24,7 @@ from hilo.hlo.dims import (
 )
 from hilo.hlo.dtypes import DType
 from hilo.hlo.indexing import delinearize, rejoin
-from hilo.kernel.terms import INDEXED, TRUE, Fold, Inside, Load, Part, Position, Store, Term, walk
+from hilo.kernel.terms import INDEXED, TRUE, Fold, Inside, Load, Part, Position, Store, Term, constant, walk
 from hilo.targets.cuda.elementwise import literal, template, type_name
 from hilo.targets.cuda.source import Axes, Axis, Function, Value, masks_of, union
 from hilo.targets.cuda.tiling import Plan, Tiling
@@ -74,14 +74,16 @@ class Scope:
         return replace(self, places=self.places | places)
 
     @contextmanager
-    def over(self, tiling: Tiling, needed: Sequence[Term], rank: int | None = None) -> Iterator[Scope]:
-        """Within each tile in turn. What `needed` can compute ahead of the loop is computed there."""
+    def over(
+        self, tiling: Tiling, needed: Sequence[Term], rank: int | None = None, steps: str | None = None
+    ) -> Iterator[Scope]:
+        """Within each tile in turn, or those in `range(steps)`. What `needed` can compute beforehand is."""
         if tiling.tiles == 1:
             yield self.at(tiling, 0, rank)
             return
         self._hoist(needed, tiling.loops)
         counter = f"step{self.code.number()}"
-        with self.code.block(f"for {counter} in range({self.index(tiling.tiles).text})"):
+        with self.code.block(f"for {counter} in range({steps or self.index(tiling.tiles).text})"):
             inner = replace(self, known=self.known.new_child())
             step = Value(counter) if self.index_type is DType.S32 else self.as_index(Value(counter))
             yield inner.at(tiling, inner.named(step, tiling.tiles), rank)
@@ -147,6 +149,10 @@ class Scope:
                 return list(values) if values[1:] else values[0]
             case Part(number):
                 return self.value(term.args[0])[number]
+            case ops.Exp() if self.plan.kind == "attention" and term.dtype is DType.F32:
+                return self.code.compute("hl.weight({})", self.value(term.args[0]))
+            case ops.Add() if x := _under_erf_plus_one(term):
+                return self.code.compute("hl.erf_plus_one({})", self.value(x))
         return self.apply(op, term.args[-1].dtype, *map(self.value, term.args))
 
     def _hoist(self, roots: Sequence[Term], loops: Iterable[Variable]) -> None:
@@ -194,7 +200,16 @@ class Scope:
 
 def _operands(term: Term) -> Sequence[Term]:
     """Loads, positions and folds ask for what they need themselves."""
+    if x := _under_erf_plus_one(term):
+        return [x]
     return () if isinstance(term.op, (*INDEXED, Fold)) else term.args
+
+
+def _under_erf_plus_one(term: Term) -> Term | None:
+    """The `x` of GELU's `erf(x) + 1`, in which only the absolute error of `erf` counts."""
+    if not (isinstance(term.op, ops.Add) and constant(1, DType.F32) in term.args):
+        return None
+    return next((x.args[0] for x in term.args if isinstance(x.op, ops.Erf)), None)
 
 
 def narrowest(term: Term) -> Term:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 HEADER = """import triton
 import triton.language as tl
-from triton.language.extra import libdevice
+from triton.language.extra import cuda, libdevice
 
 from hilo.targets.cuda import functions as hl
 """

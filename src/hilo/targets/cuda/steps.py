@@ -2,33 +2,42 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
-from typing import Any, TypeAlias
+from threading import get_ident
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from hilo.buffers.program import Allocation, Branch, Buffer, Launch, Loop, Move, Step
+from hilo.errors import UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Instruction
-from hilo.targets.cuda.device import Device, Work
-from hilo.targets.cuda.kernels import Kernel
+from hilo.reference.memory import address_of
+from hilo.targets.cuda.device import Copy, Device, Stream, Work
 from hilo.targets.cuda.launches import work_of
-from hilo.targets.cuda.library_calls import LIBRARY_CALLS
-from hilo.targets.cuda.memory import physical_dims
-from hilo.targets.cuda.toolbox import Sizes, Toolbox, bind_library
+from hilo.targets.cuda.library_calls import LIBRARY_CALLS, bind_library
+from hilo.targets.cuda.memory import Sizes, logical, physical_dims
+from hilo.targets.cuda.toolbox import Chosen, Toolbox
 
-HostCalls: TypeAlias = Callable[[Instruction, Sequence[NDArray[Any]], Sequence[NDArray[Any]]], None]
 Span: TypeAlias = Callable[[str], AbstractContextManager[Any]]
-Bound: TypeAlias = Callable[[Span | None], None]
+Bound: TypeAlias = Callable[[Stream, Span | None], None]
+
+
+class Outside(Protocol):
+    """What serves the steps that the target has no code for."""
+
+    def on_host(self, node: Instruction, operands: Sequence[NDArray[Any]], results: Sequence[NDArray[Any]]) -> None: ...
+
+    def on_device(self, node: Instruction, operands: Sequence[Tensor], results: Sequence[Tensor]) -> bool:
+        """Begin or end a collective without the host's memory, if that can be done."""
 
 
 def stays_on_device(step: Step) -> bool:
@@ -41,95 +50,130 @@ def stays_on_device(step: Step) -> bool:
 class Stretch:
     """Runs step by step the first time, which warms up whatever a graph cannot hold, and is captured the second."""
 
-    def __init__(self, device: Device, works: list[tuple[str, Work]]) -> None:
-        self._device, self._works = device, works
-        self._has_run = False
+    def __init__(self, device: Device, works: list[tuple[str, Work]], is_one_launch: bool) -> None:
+        self._device, self._works, self._is_one_launch = device, works, is_one_launch
+        self._warm_threads: set[int] = set()  # Each has its own handles to the libraries.
         self._replay: Work | None = None
 
-    def __call__(self, span: Span | None) -> None:
-        if span or not self._has_run or self._device.is_capturing():
-            self._step_by_step(span or nullcontext)
-            self._has_run = True
+    def __call__(self, stream: Stream, span: Span | None) -> None:
+        if span:
+            for title, work in self._works:
+                with span(title):
+                    work(stream)
+        elif self._is_one_launch or self._device.is_capturing():
+            self._step_by_step(stream)
+        elif self._replay or get_ident() in self._warm_threads:
+            self._replay = self._replay or self._device.capture(self._step_by_step, stream)
+            self._replay(stream)
         else:
-            self._replay = self._replay or self._device.capture(partial(self._step_by_step, nullcontext))
-            self._replay()
+            self._step_by_step(stream)
+            self._warm_threads.add(get_ident())
 
-    def _step_by_step(self, span: Span) -> None:
-        for title, work in self._works:
-            with span(title):
-                work()
+    def _step_by_step(self, stream: Stream) -> None:
+        for _, work in self._works:
+            work(stream)
 
 
 @dataclass(frozen=True)
 class Binder:
+    """`starts` has the address of each allocation that is not empty."""
+
     toolbox: Toolbox
-    kernels: Mapping[Hashable, list[Kernel]]
-    blocks: Mapping[Allocation, Tensor]
+    kernels: Chosen
+    starts: Mapping[Allocation, int]
     sizes: Sizes
-    host: HostCalls
+    outside: Outside
 
     def bind(self, steps: Iterable[Step]) -> Bound:
         parts: list[Bound] = []
-        for on_device, group in groupby(steps, stays_on_device):
-            if on_device:
-                parts.append(Stretch(self.toolbox.device, list(map(self._on_device, group))))
-            else:
-                parts += map(self._through_host, group)
+        for on_device, group in groupby(filter(self._does_something, steps), stays_on_device):
+            alike = list(group)
+            parts += [self._stretch(alike)] if on_device else map(self._through_host, alike)
         return partial(_run_all, parts)
 
-    def _memory(self, buffer: Buffer) -> Tensor:
-        start, size = evaluate(buffer.offset, self.sizes), evaluate(buffer.shape.byte_size, self.sizes)
-        return self.blocks[buffer.allocation][start : start + size]
-
-    def _on_device(self, step: Step) -> tuple[str, Work]:
+    def _does_something(self, step: Step) -> bool:
         if isinstance(step, Move):
-            return "move", partial(self._memory(step.destination).copy_, self._memory(step.source))
-        assert isinstance(step, Launch)
-        op, buffers = step.instruction.op, step.operands + step.results
-        memory = list(map(self._memory, buffers))
-        if isinstance(op, ops.CustomCall):
-            return op.custom_call_target, bind_library(op, [buffer.shape for buffer in buffers], memory, self.sizes)
-        kernels = self.kernels[work_of(step)]
-        return " ".join(kernel.name for kernel in kernels), self.toolbox.bind(step, kernels, memory, self.sizes)
+            return self._size(step.source) > 0
+        return not (isinstance(step, Launch) and stays_on_device(step)) or any(map(self._size, step.results))
+
+    def _address(self, buffer: Buffer) -> int:
+        return self.starts.get(buffer.allocation, 0) + evaluate(buffer.offset, self.sizes)
+
+    def _size(self, buffer: Buffer) -> int:
+        return evaluate(buffer.shape.byte_size, self.sizes)
+
+    def _tensors(self, buffers: Sequence[Buffer]) -> list[Tensor]:
+        view = self.toolbox.device.view
+        return [logical(view(self._address(x), self._size(x)), x.shape, self.sizes) for x in buffers]
+
+    def _stretch(self, steps: Sequence[Step]) -> Stretch:
+        device, works, follows_kernel = self.toolbox.device, [], False
+        for step in steps:
+            if isinstance(step, Move):
+                copy = Copy(self._address(step.destination), self._address(step.source), self._size(step.source))
+                title, work, follows_kernel = "move", partial(device.copy, copy), False
+            elif isinstance(step, Launch) and isinstance(op := step.instruction.op, ops.CustomCall):
+                work = bind_library(op, self._tensors(step.operands + step.results))
+                title, follows_kernel = op.custom_call_target, False
+            else:
+                assert isinstance(step, Launch)
+                kernels = self.kernels[work_of(step.instruction)]
+                addresses = list(map(self._address, step.operands + step.results))
+                work = self.toolbox.bind(step.instruction, kernels, addresses, self.sizes, follows_kernel)
+                title, follows_kernel = " ".join(kernel.name for kernel in kernels), True
+            works.append((title, work))
+        is_one_launch = len(steps) == 1 and not (follows_kernel and kernels[1:])
+        return Stretch(device, works, is_one_launch)
 
     def _through_host(self, step: Step) -> Bound:
         match step:
             case Loop():
-                return partial(_loop, self.bind(step.condition), self._memory(step.predicate), self.bind(step.body))
+                holds = partial(self._fetch, [step.predicate])
+                return partial(_loop, self.bind(step.condition), holds, self.bind(step.body))
             case Branch(selector, branches):
-                return partial(_branch, self._memory(selector), selector.shape.dtype, list(map(self.bind, branches)))
+                return partial(_branch, partial(self._fetch, [selector]), list(map(self.bind, branches)))
         assert isinstance(step, Launch)
-        return partial(self._call_host, step)
+        is_collective = isinstance(step.instruction.op, ops.Beginning | ops.EndCollective)
+        tensors = (self._tensors(step.operands), self._tensors(step.results)) if is_collective else None
+        return partial(self._call_outside, step, tensors)
 
-    def _call_host(self, step: Launch, span: Span | None) -> None:
-        operands = [self._memory(buffer).cpu() for buffer in step.operands]
-        results = [torch.empty_like(self._memory(buffer), device="cpu") for buffer in step.results]
+    def _call_outside(self, step: Launch, tensors: Any, stream: Stream, span: Span | None) -> None:
         with (span or nullcontext)(step.instruction.op.name):
-            self.host(
-                step.instruction,
-                *(list(map(self._array, *x)) for x in ((operands, step.operands), (results, step.results))),
-            )
-        for memory, buffer in zip(results, step.results):
-            self._memory(buffer).copy_(memory)
+            if not (tensors and self.outside.on_device(step.instruction, *tensors)):
+                results = list(map(self._room_for, step.results))
+                self.outside.on_host(step.instruction, self._fetch(step.operands), results)
+                for array, buffer in zip(results, step.results):
+                    if array.size:
+                        self.toolbox.device.copy(Copy(self._address(buffer), address_of(array), array.nbytes), stream)
 
-    def _array(self, memory: Tensor, buffer: Buffer) -> NDArray[Any]:
-        if not buffer.shape.is_array:
-            return np.empty(0, np.uint8)
-        return np.ndarray(physical_dims(buffer.shape, self.sizes), buffer.shape.dtype.numpy, memory.numpy())
+    def _fetch(self, buffers: Sequence[Buffer]) -> list[NDArray[Any]]:
+        device, arrays = self.toolbox.device, list(map(self._room_for, buffers))
+        if device.is_capturing():
+            raise UnsupportedError("A CUDA graph cannot capture a program with a loop, a branch or a call to the host.")
+        copies = [Copy(address_of(x), self._address(buffer), x.nbytes) for x, buffer in zip(arrays, buffers) if x.size]
+        device.fetch(copies, device.mark())
+        return arrays
+
+    def _room_for(self, buffer: Buffer) -> NDArray[Any]:
+        shape = buffer.shape
+        return (
+            np.empty(physical_dims(shape, self.sizes), shape.dtype.numpy) if shape.is_array else np.empty(0, np.uint8)
+        )
 
 
-def _run_all(parts: Sequence[Bound], span: Span | None) -> None:
+def _run_all(parts: Sequence[Bound], stream: Stream, span: Span | None) -> None:
     for part in parts:
-        part(span)
+        part(stream, span)
 
 
-def _loop(condition: Bound, predicate: Tensor, body: Bound, span: Span | None) -> None:
-    condition(span)
-    while predicate.item():
-        body(span)
-        condition(span)
+def _loop(condition: Bound, holds: Callable[[], Any], body: Bound, stream: Stream, span: Span | None) -> None:
+    condition(stream, span)
+    while holds()[0]:
+        body(stream, span)
+        condition(stream, span)
 
 
-def _branch(selector: Tensor, dtype: DType, branches: Sequence[Bound], span: Span | None) -> None:
-    number = int(not selector.item()) if dtype is DType.PRED else int(selector.view(torch.int32).item())
-    branches[number if 0 <= number < len(branches) else -1](span)
+def _branch(read: Callable[[], Any], branches: Sequence[Bound], stream: Stream, span: Span | None) -> None:
+    [selector] = read()
+    number = int(not selector if selector.dtype == DType.PRED.numpy else selector)
+    branches[number if 0 <= number < len(branches) else -1](stream, span)

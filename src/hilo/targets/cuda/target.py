@@ -1,6 +1,6 @@
 """An NVIDIA GPU as the pipeline and the tools see it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
@@ -9,12 +9,16 @@ from hilo.errors import UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.module import Instruction
 from hilo.passes.target import LayoutPreference, Pass
+from hilo.passes.transposed_convolutions import SplitTransposedConvolutions
+from hilo.targets.cuda.aligned_products import AlignProducts
 from hilo.targets.cuda.kernels import Kernel
-from hilo.targets.cuda.launches import Emitter, generated_launches
-from hilo.targets.cuda.libraries import CallLibraries, channels_last
+from hilo.targets.cuda.launches import Emitter, generated_instructions
+from hilo.targets.cuda.libraries import CallLibraries, Stopwatch, layout_preference
 from hilo.targets.cuda.long_reductions import ShareLongReductions
-from hilo.targets.cuda.machine import CAPABILITIES, Gpu
+from hilo.targets.cuda.machine import KNOWN_GPUS, Gpu
+from hilo.targets.cuda.recomputed_scores import RecomputeScores
 from hilo.targets.cuda.rounded_products import RoundProducts
+from hilo.targets.cuda.siblings import JoinSiblings
 from hilo.targets.cuda.source import HEADER
 
 
@@ -26,21 +30,31 @@ def require_packages(*names: str) -> None:
 
 @dataclass(frozen=True)
 class CudaTarget:
-    """Without `library_is_faster`, which takes a GPU to answer, every product is a generated kernel."""
+    """Without a `stopwatch`, which takes a GPU, every product is a generated kernel."""
 
     cost_model: Gpu = field(default_factory=Gpu)
-    library_is_faster: Callable[[ops.Contraction, ops.CustomCall], bool] | None = None
+    stopwatch: Stopwatch | None = None
 
     @property
     def lowering_passes(self) -> Sequence[Pass]:
-        libraries = [CallLibraries(self.cost_model, self.library_is_faster)] if self.library_is_faster else []
-        return RoundProducts(), ShareLongReductions(self.cost_model), *libraries
+        return (
+            SplitTransposedConvolutions(),
+            RoundProducts(),
+            RecomputeScores(),
+            AlignProducts(),
+            ShareLongReductions(self.cost_model),
+            *([CallLibraries(self.cost_model, self.stopwatch)] if self.stopwatch else []),
+        )
 
     def has_kernel_for(self, instruction: Instruction) -> bool:
         return False
 
+    @property
+    def passes_after_fusion(self) -> Sequence[Pass]:
+        return (JoinSiblings(),)
+
     def layout_preference(self, instruction: Instruction) -> LayoutPreference | None:
-        return channels_last(instruction.op) if isinstance(instruction.op, ops.Convolution) else None
+        return layout_preference(instruction)
 
     def verify(self, instruction: Instruction) -> None:
         is_generated = isinstance(instruction.op, ops.Fusion | ops.Sort)
@@ -51,16 +65,18 @@ class CudaTarget:
     def kernels(self, program: Program) -> list[Kernel]:
         """Each distinct kernel, in the variant that is likeliest to win at typical sizes."""
         emitter, sizes = Emitter(self.cost_model), {symbol.text: symbol.hint for symbol in program.symbols}
-        stages = (variants for step in generated_launches(program.steps) for variants in emitter.kernels(step, sizes))
+        stages = (
+            variants for node in generated_instructions(program.steps) for variants in emitter.kernels(node, sizes)
+        )
         return list({variants[0].name: variants[0] for variants in stages}.values())
 
     def listing(self, program: Program, stage: str) -> str:
-        """The program's kernels as "triton" text, or as "ptx" for each of `CAPABILITIES`."""
-        kernels = self.kernels(program)
+        """The program's kernels as "triton" text, or as "ptx" for each of `KNOWN_GPUS`."""
         if stage == "triton":
+            kernels = self.kernels(program)
             return "\n\n".join([HEADER, *(f"# {x.programs} programs of {x.warps} warps\n{x.text}" for x in kernels)])
         require_packages("triton")
         from hilo.targets.cuda import jit
 
-        jobs = [(kernel, capability) for capability in CAPABILITIES for kernel in kernels]
+        jobs = [(kernel, gpu.capability) for gpu in KNOWN_GPUS for kernel in CudaTarget(gpu).kernels(program)]
         return "\n".join(jit.side_by_side(lambda job: jit.compiled(*job).asm["ptx"], jobs))

@@ -1,128 +1,162 @@
 """Compiles kernels, times the ways to do a piece of work, and binds the fastest to memory."""
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
-from hilo.buffers.program import Allocation, Buffer, Launch, Space
 from hilo.errors import UnsupportedError
 from hilo.hlo import ops
-from hilo.hlo.builder import Builder
-from hilo.hlo.dims import evaluate, hint
+from hilo.hlo.dims import evaluate
 from hilo.hlo.module import Instruction
 from hilo.hlo.shape import Shape
-from hilo.passes.fusion.wrap import as_fusion
 from hilo.targets.cuda import jit, sort
-from hilo.targets.cuda.device import Device, Work
+from hilo.targets.cuda.device import Device, Stream, Work
 from hilo.targets.cuda.kernels import Kernel
 from hilo.targets.cuda.launches import Emitter, Variants, shapes_of, work_of
-from hilo.targets.cuda.library_calls import LIBRARY_CALLS
-from hilo.targets.cuda.memory import empty, logical, torch_type
+from hilo.targets.cuda.library_calls import bind_library
+from hilo.targets.cuda.memory import Sizes, empty, logical
+from hilo.targets.cuda.workspaces import Workspaces
 
-Sizes = Mapping[str, int]
+Chosen: TypeAlias = Mapping[Hashable, list[Kernel]]
+"""The kernels to run, under the `work_of` each step."""
+_Form: TypeAlias = tuple[str, tuple[bool, ...]]
+"""A kernel's name, and which of its arguments are multiples of 16."""
+
+_MOST_PROGRAMS = (1 << 31) - 1
 
 
-class Choices(Protocol):
-    """Where the winners of timings are kept."""
+class Timings(Protocol):
+    """Where measured nanoseconds are kept."""
 
     def get(self, question: str, /) -> int | None: ...
-    def __setitem__(self, question: str, winner: int, /) -> None: ...
+    def __setitem__(self, question: str, answer: int, /) -> None: ...
+
+
+class Shelf:
+    """What the programs on one device share."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.workspaces = device, Workspaces(device.where)
+        self.built: dict[_Form, Any] = {}
 
 
 class Toolbox:
-    def __init__(self, device: Device, choices: Choices) -> None:
-        self.device, self._choices = device, choices
-        self._emitter = Emitter(device.gpu)
-        self._functions: dict[str, Any] = {}
+    def __init__(self, shelf: Shelf, timings: Timings) -> None:
+        self.device, self.workspaces, self.gpu = shelf.device, shelf.workspaces, shelf.device.gpu
+        self._built, self._timings, self._emitter = shelf.built, timings, Emitter(self.gpu)
 
-    def prepare(self, steps: Iterable[Launch], sizes: Sizes) -> dict[Hashable, list[Kernel]]:
-        """The compiled kernels of these steps, under their `work_of`."""
-        distinct = {work_of(step): step for step in steps}
+    @property
+    def can_time(self) -> bool:
+        return bool(self.device.name) and not self.device.is_capturing()
+
+    def prepare(self, nodes: Iterable[Instruction], sizes: Sizes) -> Chosen:
+        """Compiles side by side all that these fusions and sorts may need, and then times what is in doubt."""
+        distinct = {work_of(node): node for node in nodes}
         wanted = {
-            key: [self._still_open(variants, sizes) for variants in self._emitter.kernels(step, sizes)]
-            for key, step in distinct.items()
+            key: [self._still_open(variants, sizes) for variants in self._emitter.kernels(node, sizes)]
+            for key, node in distinct.items()
         }
-        kernels = {kernel.name: kernel for stages in wanted.values() for variants in stages for kernel in variants}
-        self._functions |= {name: self.device.function(x) for name, x in kernels.items() if name not in self._functions}
-        fits = dict(zip(kernels, jit.side_by_side(partial(self._build, sizes), kernels.values())))
-        return {key: [self._best(x, fits, distinct[key], sizes) for x in stages] for key, stages in wanted.items()}
+        forms = {_form(x, sizes): x for stages in wanted.values() for variants in stages for x in variants}
+        new = [form for form in forms if form not in self._built]
+        self._built.update(zip(new, jit.side_by_side(lambda form: self.device.build(forms[form], form[1]), new)))
+        return {key: [self._best(x, distinct[key], sizes) for x in stages] for key, stages in wanted.items()}
 
-    def bind(self, step: Launch, kernels: Sequence[Kernel], memory: Sequence[Tensor], sizes: Sizes) -> Work:
-        op = step.instruction.op
-        if isinstance(op, ops.Sort):
-            return partial(self._sort, op, shapes_of(step)[-1], kernels, memory, sizes)
-        launches = [self._launch(kernel, memory, sizes) for kernel in kernels]
-        return lambda: [launch() for launch in launches]
+    def bind(
+        self, node: Instruction, kernels: Sequence[Kernel], addresses: Sequence[int], sizes: Sizes, follows_kernel: bool
+    ) -> Work:
+        if isinstance(node.op, ops.Sort):
+            return partial(self._sort, node.op, shapes_of(node)[-1], kernels, addresses, sizes)
+        works = [self._launch(kernel, addresses, sizes, follows_kernel or k > 0) for k, kernel in enumerate(kernels)]
+        return works[0] if len(works) == 1 else lambda stream: [work(stream) for work in works]
 
-    def library_is_faster(self, op: ops.Contraction, call: ops.CustomCall) -> bool:
-        """The library is charged for a second kernel over its result, since it can fuse no epilogue."""
-        question = f"{self.device.name}: {op} or {call}, on {self.device.gpu}"
-        if self._choices.get(question) is None:
-            operands = tuple(map(Builder().parameter, call.operand_layout_constraints or ()))
-            shapes = [*(x.shape for x in operands), call.shape]
-            sizes = {symbol.text: symbol.hint for symbol in Shape.tuple_of(shapes).symbols}
-            *given, result = (Buffer(Allocation(Space.TEMPORARY), 0, shape) for shape in shapes)
-            step = Launch(as_fusion(Instruction(op, operands, call.shape)), tuple(given), (result,))
-            (kernels,), memory = self.prepare([step], sizes).values(), self._zeros(shapes, sizes)
-            own = self.device.nanoseconds(self.bind(step, kernels, memory, sizes))
-            library = self.device.nanoseconds(bind_library(call, shapes, memory, sizes))
-            epilogue = self.device.gpu.launch + self.device.gpu.traffic(2 * hint(call.shape.byte_size))
-            self._choices[question] = int(library + epilogue < own)
-        return bool(self._choices.get(question))
+    def fusion_times(self, fusions: Sequence[Instruction], sizes: Sizes) -> list[float]:
+        chosen = self.prepare(fusions, sizes)
+        return [sum(self._kernel_time(kernel, x, sizes) for kernel in chosen[work_of(x)]) for x in fusions]
 
-    def _question(self, variants: Variants, sizes: Sizes) -> str:
-        """Sizes within a factor of two share an answer."""
-        scale = [sizes[symbol.text].bit_length() for symbol in variants[0].symbols]
-        return f"{self.device.name}: {[kernel.name for kernel in variants]} at {scale}"
+    def library_time(self, call: ops.CustomCall, sizes: Sizes) -> float:
+        shapes = [*(call.operand_layout_constraints or ()), call.shape]
+
+        def work_on(memory: Sequence[Tensor]) -> Work:
+            return bind_library(call, [logical(block, shape, sizes) for block, shape in zip(memory, shapes)])
+
+        return self._time(f"{call} at {_scale(call.shape.symbols, sizes)} on {self.gpu}", shapes, sizes, work_on)
+
+    def _kernel_time(self, kernel: Kernel, node: Instruction, sizes: Sizes) -> float:
+        def work_on(memory: Sequence[Tensor]) -> Work:
+            return self._launch(kernel, [block.data_ptr() for block in memory], sizes, follows_kernel=False)
+
+        return self._time(_question(kernel, sizes), shapes_of(node), sizes, work_on)
+
+    def _time(self, question: str, shapes: Sequence[Shape], sizes: Sizes, work_on: Any) -> float:
+        """On zeros. Where there is no room for those, the time is infinite, and the likeliest way is taken."""
+        question = f"{self.device.name}: {question}"
+        if self._timings.get(question) is None:
+            with suppress(torch.OutOfMemoryError), self.device.current() as stream:
+                memory = [empty(evaluate(x.byte_size, sizes), self.device.where).zero_() for x in shapes]
+                self._timings[question] = round(self.device.nanoseconds(work_on(memory), stream))
+        return torch.inf if (answer := self._timings.get(question)) is None else answer
 
     def _still_open(self, variants: Variants, sizes: Sizes) -> Variants:
-        if not (self.device.name and variants[1:]):
+        if not (variants[1:] and self.can_time):
             return variants[:1]
-        winner = self._choices.get(self._question(variants, sizes))
-        return variants if winner is None else [variants[winner]]
+        times = [self._timings.get(f"{self.device.name}: {_question(kernel, sizes)}") for kernel in variants]
+        known = [(time, k) for k, time in enumerate(times) if time is not None]
+        return [variants[min(known)[1]]] if known else variants
 
-    def _build(self, sizes: Sizes, kernel: Kernel) -> bool:
-        arguments = [
-            *(torch_type(dtype) for _, dtype in kernel.buffers),
-            *(sizes.get(x.text, 1) for x in kernel.symbols),
-        ]
-        return self.device.build(self._functions[kernel.name], kernel, arguments)
-
-    def _best(self, variants: Variants, fits: Mapping[str, bool], step: Launch, sizes: Sizes) -> Kernel:
-        usable = [kernel for kernel in variants if fits[kernel.name]]
+    def _best(self, variants: Variants, node: Instruction, sizes: Sizes) -> Kernel:
+        usable = [kernel for kernel in variants if self._built[_form(kernel, sizes)]]
         if not usable:
-            cause = f"The kernel for {step.instruction.shape} needs more shared memory than this GPU has."
-            raise UnsupportedError(cause, at=step.instruction.source)
-        if not variants[1:]:
-            return usable[0]
-        memory = self._zeros(shapes_of(step), sizes)
-        best = min(usable, key=lambda kernel: self.device.nanoseconds(self._launch(kernel, memory, sizes)))
-        self._choices[self._question(variants, sizes)] = variants.index(best)
-        return best
+            raise _too_large(node.shape, node.source)
+        return min(usable, key=lambda kernel: self._kernel_time(kernel, node, sizes)) if usable[1:] else usable[0]
 
-    def _zeros(self, shapes: Iterable[Shape], sizes: Sizes) -> list[Tensor]:
-        return [empty(evaluate(shape.byte_size, sizes), self.device.where).zero_() for shape in shapes]
-
-    def _launch(self, kernel: Kernel, memory: Sequence[Tensor], sizes: Sizes) -> Work:
+    def _launch(self, kernel: Kernel, addresses: Sequence[int], sizes: Sizes, follows_kernel: bool) -> Work:
         if not (programs := evaluate(kernel.programs, sizes)):
-            return lambda: None
-        pointers = (memory[number].view(torch_type(dtype)) for number, dtype in kernel.buffers)
-        arguments = *pointers, *(sizes[symbol.text] for symbol in kernel.symbols)
-        return partial(self._functions[kernel.name][programs,], *arguments, **jit.options_of(kernel))
+            return lambda stream: None
+        pointers = [addresses[number] for number, _ in kernel.buffers]
+        if (form := _form(kernel, sizes, pointers)) not in self._built:
+            self._built[form] = self.device.build(kernel, form[1])
+        if programs > _MOST_PROGRAMS or not self._built[form]:
+            raise _too_large(kernel.name, None)
+        arguments = [*pointers, *(sizes[symbol.text] for symbol in kernel.symbols)]
+        return self.device.launcher(self._built[form], programs, arguments, follows_kernel)
 
     def _sort(
-        self, op: ops.Sort, order: Shape, kernels: Sequence[Kernel], memory: Sequence[Tensor], sizes: Sizes
+        self,
+        op: ops.Sort,
+        order: Shape,
+        kernels: Sequence[Kernel],
+        addresses: Sequence[int],
+        sizes: Sizes,
+        stream: Stream,
     ) -> None:
-        memory = [*memory, empty(evaluate(order.byte_size, sizes), self.device.where)]
-        for kernel in kernels:
-            for partner in (
-                sort.rounds(evaluate(order.dims[op.dimension], sizes)) if sort.PARTNER in kernel.symbols else [0]
-            ):
-                self._launch(kernel, memory, {**sizes, sort.PARTNER.text: partner})()
+        scratch = empty(evaluate(order.byte_size, sizes), self.device.where)
+        addresses, partners = (
+            [*addresses, scratch.data_ptr()],
+            list(sort.rounds(evaluate(order.dims[op.dimension], sizes))),
+        )
+        for k, kernel in enumerate(kernels):
+            for partner in partners if sort.PARTNER in kernel.symbols else [0]:
+                self._launch(kernel, addresses, {**sizes, sort.PARTNER.text: partner}, k > 0)(stream)
 
 
-def bind_library(call: ops.CustomCall, shapes: Sequence[Shape], memory: Sequence[Tensor], sizes: Sizes) -> Work:
-    lhs, rhs, result = (logical(block, shape, sizes) for block, shape in zip(memory, shapes))
-    return partial(LIBRARY_CALLS[call.custom_call_target], call, lhs, rhs, result)
+def _form(kernel: Kernel, sizes: Sizes, pointers: Sequence[int] | None = None) -> _Form:
+    """Without `pointers`, for memory that is aligned as torch's allocator aligns it."""
+    numbers = (1 if symbol is sort.PARTNER else sizes[symbol.text] for symbol in kernel.symbols)
+    return kernel.name, tuple(x % 16 == 0 for x in (*(pointers or [0] * len(kernel.buffers)), *numbers))
+
+
+def _question(kernel: Kernel, sizes: Sizes) -> str:
+    return f"{kernel.name} in {kernel.programs} programs at {_scale(kernel.symbols, sizes)}"
+
+
+def _scale(symbols: Iterable[Any], sizes: Sizes) -> list[int]:
+    """Sizes within a factor of two share a timing."""
+    return [sizes[symbol.text].bit_length() for symbol in sorted(symbols, key=str)]
+
+
+def _too_large(what: object, source: Any) -> UnsupportedError:
+    return UnsupportedError(f"The kernel for {what} needs more shared memory or programs than this GPU has.", at=source)

@@ -1,0 +1,174 @@
+"""Stands in for a GPU beneath `CudaDevice`: a driver in C, and torch's streams, events and graphs.
+
+A stream runs nothing until something waits for it, so a missing wait shows as a wrong result. Kernels are interpreted.
+"""
+
+import ctypes
+import gc
+import subprocess
+from collections import deque
+from contextlib import contextmanager, nullcontext
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+
+from hilo.targets.cuda import device, jit
+from hilo.targets.cuda.driver import Driver
+from hilo.targets.cuda.interpreter import InterpretedDevice
+from hilo.targets.cuda.library_calls import LIBRARY_CALLS
+from hilo.targets.cuda.memory import host_view
+
+_LAUNCH = CFUNCTYPE(c_int, c_char_p, c_uint, c_uint, c_void_p, c_int, POINTER(POINTER(c_uint64)))
+_COPY = CFUNCTYPE(c_int, c_uint64, c_uint64, c_size_t, c_void_p)
+_INVALID_VALUE, _NOT_WHILE_CAPTURING = 1, 900
+_INTERPRETER = InterpretedDevice()
+
+
+def build_driver(folder):
+    headers, library = Path(triton.__file__).parent / "backends/nvidia/include", folder / "libcuda.so"
+    source = Path(__file__).with_name("fake_driver.c")
+    subprocess.run(["cc", "-shared", "-fPIC", f"-I{headers}", source, "-o", library], check=True)
+    return str(library)
+
+
+class Stream:
+    def __init__(self, gpu, where=None, priority=0):
+        self.cuda_stream, self.queue, self.captured, self.done = len(gpu.streams), deque(), None, 0
+        gpu.streams.append(self)
+
+    def put(self, job):
+        (self.queue if self.captured is None else self.captured).append(job)
+
+    def run_until(self, count):
+        assert self.captured is None, "waited during a capture"
+        while self.done < count:
+            self.done += 1
+            self.queue.popleft()()
+
+    def synchronize(self):
+        self.run_until(self.done + len(self.queue))
+
+    def record_event(self):
+        return SimpleNamespace(
+            synchronize=partial(self.run_until, self.done + len(self.queue)), time=self.done + len(self.queue)
+        )
+
+
+class Event:
+    """Each job takes a millisecond."""
+
+    def __init__(self, gpu, enable_timing):
+        self._gpu = gpu
+
+    def record(self):
+        vars(self).update(vars(self._gpu.stream.record_event()))
+
+    def elapsed_time(self, later):
+        return later.time - self.time
+
+
+class Graph:
+    def __init__(self, gpu):
+        self._gpu, self._jobs, self._pool = gpu, [], None
+
+    def capture_begin(self, pool, capture_error_mode):
+        assert self._gpu.stream.cuda_stream and not gc.isenabled() and not torch.is_inference_mode_enabled()
+        self._gpu.stream.captured, self._pool = self._jobs, pool or object()
+
+    def capture_end(self):
+        self._gpu.stream.captured = None
+
+    def pool(self):
+        return self._pool
+
+    def replay(self):
+        for job in self._jobs:
+            self._gpu.stream.put(job)
+
+
+class FakeGpu:
+    """`launches` has, for each, the kernel's name and whether it may overlap the one before."""
+
+    def __init__(self, patch, library):
+        self.streams, self.launches, self.copies, self.room = [], [], 0, 1 << 30
+        self.stream, self._blocks, self._kernels = Stream(self), [], {}
+        self.library, self._callbacks = ctypes.CDLL(library), (_LAUNCH(self._launch), _COPY(self._copy))
+        for name, callback in zip(("on_launch", "on_copy"), self._callbacks):
+            c_void_p.in_dll(self.library, name).value = ctypes.cast(callback, c_void_p).value
+        card = SimpleNamespace(name="stand-in", major=9, minor=0, multi_processor_count=2)
+        stand_ins = {
+            "get_device_properties": lambda index: card,
+            "device": nullcontext,
+            "current_stream": lambda index=None: self.stream,
+            "stream": self._using,
+            "synchronize": lambda: [stream.synchronize() for stream in self.streams],
+            "is_current_stream_capturing": lambda: self.stream.captured is not None,
+            "Stream": partial(Stream, self),
+            "Event": partial(Event, self),
+            "CUDAGraph": partial(Graph, self),
+        }
+        for name, stand_in in stand_ins.items():
+            patch.setattr(torch.cuda, name, stand_in)
+        patch.setattr(torch, "empty", partial(self._empty, torch.empty))
+        patch.setattr(torch, "as_tensor", self._as_tensor)
+        patch.setattr(device, "Driver", partial(Driver, library=library))
+        patch.setattr(jit, "compiled", self._compiled)
+        for name, bind in LIBRARY_CALLS.items():
+            patch.setitem(LIBRARY_CALLS, name, lambda *arrays, bind=bind: partial(self._call_library, bind(*arrays)))
+
+    @contextmanager
+    def _using(self, stream):
+        before, self.stream = self.stream, stream
+        try:
+            yield
+        finally:
+            self.stream = before
+
+    def _empty(self, empty, *sizes, device=None, **options):
+        if not str(device).startswith("cuda"):
+            return empty(*sizes, device=device, **options)
+        if (block := empty(*sizes, **options)).nbytes > self.room:
+            raise torch.OutOfMemoryError("The stand-in is full.")
+        self._blocks.append(block)  # Streams may use it after Python has let go.
+        return block
+
+    def _holds(self, address, size):
+        return any(0 <= address - x.data_ptr() <= x.nbytes - size for x in self._blocks)
+
+    def _as_tensor(self, owner, device):
+        interface = owner.__cuda_array_interface__
+        (address, _), (size,) = interface["data"], interface["shape"]
+        assert self._holds(address, size)
+        return host_view(address, size)
+
+    def _compiled(self, kernel, capability, aligned):
+        name = f"{kernel.name}_{''.join(str(int(x)) for x in aligned)}"
+        self._kernels[name] = kernel, aligned, _INTERPRETER.build(kernel, aligned)
+        metadata = SimpleNamespace(name=name, shared=kernel.stages << 10, num_warps=kernel.warps)
+        return SimpleNamespace(metadata=metadata, asm={"cubin": name.encode()})
+
+    def _launch(self, name, programs, threads, stream, overlaps, words):
+        kernel, aligned, built = self._kernels[name.decode()]
+        *arguments, scratch, profile = (words[k][0] for k in range(len(aligned) + 2))
+        if scratch or profile or threads != 32 * kernel.warps or any(x % 16 for x, a in zip(arguments, aligned) if a):
+            return _INVALID_VALUE
+        self.streams[stream or 0].put(partial(_INTERPRETER.launcher(built, programs, arguments, False), 0))
+        self.launches.append((kernel.name, bool(overlaps)))
+        return 0
+
+    def _copy(self, destination, source, size, stream):
+        stream, self.copies = self.streams[stream or 0], self.copies + 1
+        is_within = self._holds(source, size) and self._holds(destination, size)
+        if not is_within and stream.captured is not None:
+            return _NOT_WHILE_CAPTURING
+        source = source if self._holds(source, size) else ctypes.string_at(source, size)
+        stream.put(partial(ctypes.memmove, destination, source, size))
+        return 0
+
+    def _call_library(self, work, stream):
+        assert stream == self.stream.cuda_stream
+        self.stream.put(partial(work, stream))
