@@ -1,6 +1,6 @@
-"""The memory of CPU tensors: allocating it, and seeing it as other tensors and as NumPy arrays."""
+"""The memory of tensors: allocating it, and seeing it as other tensors and as NumPy arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from hilo.frontends.torch.lowerings.dtypes import HLO_DTYPES, TORCH_DTYPES
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.hlo.dtypes import DType
 from hilo.runtime import pool
+from hilo.targets.cuda.addresses import DeviceAddress
 
 _POOLED_BYTES = 1 << 20
 """Smaller tensors take their memory from torch, which is quicker and lets them be resized."""
@@ -28,6 +29,13 @@ def allocator(geometry: Any, device: torch.device = private.CPU) -> Callable[[],
     if geometry.offset or geometry.conjugated or geometry.negated:
         return lambda: view_of(torch.empty(size, dtype=torch.uint8, device=device), geometry)
     return partial(torch.empty_strided, geometry.sizes, geometry.strides, dtype=geometry.dtype, device=device)
+
+
+def addresses_for(device: torch.device) -> Callable[[Iterable[Tensor]], list[int]]:
+    """How a program whose memory is on that device is told where tensors are. On a GPU, some may be the CPU's."""
+    if device == private.CPU:
+        return lambda tensors: list(map(Tensor.data_ptr, tensors))
+    return lambda tensors: [DeviceAddress(x.data_ptr()) if x.is_cuda else x.data_ptr() for x in tensors]
 
 
 def view_of(owner: Tensor, geometry: Any) -> Tensor:

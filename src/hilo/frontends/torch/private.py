@@ -319,6 +319,8 @@ def through_aot_autograd(module: Any, inputs: Sequence[Any], compile_plain: Call
 # The device
 
 DEVICE_KEY, AUTOGRAD_KEY, AUTOCAST_KEY = "PrivateUse1", "AutogradPrivateUse1", "AutocastPrivateUse1"
+SPARE_AUTOCAST_KEY = "AutocastHPU"
+"""For fake tensors that stand for a GPU's. torch itself registers nothing under it."""
 _CPU_KEYS = _C.DispatchKeySet(_Key.CPU)
 new_storage = _C._construct_storage_from_data_pointer
 
@@ -397,8 +399,29 @@ def is_forward_mode_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 
 
-def without_device_autocast() -> Any:
-    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_Key.AutocastPrivateUse1))
+def without_key(name: str) -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(getattr(_Key, name)))
+
+
+@contextmanager
+def with_key(name: str) -> Iterator[None]:
+    """Operators on any tensor go through that dispatch key."""
+    key = getattr(_Key, name)
+    with _C._IncludeDispatchKeyGuard(key), _C._SetExcludeDispatchKeyGuard(key, False):
+        yield
+
+
+@contextmanager
+def only_autocast_of(device: str, dtype: torch.dtype) -> Iterator[None]:
+    """Unlike `torch.autocast`, it needs no such device, and it works inside a kernel."""
+    before, nothing = torch.get_autocast_dtype(device), _C.DispatchKeySet(_Key.Undefined)
+    with _C._ForceDispatchKeyGuard(_C.DispatchKeySet(_Key.BackendSelect), nothing), _C._DisableAutocast():
+        torch.set_autocast_enabled(device, True)
+        torch.set_autocast_dtype(device, dtype)
+        try:
+            yield
+        finally:
+            torch.set_autocast_dtype(device, before)
 
 
 def allow_storage_subclasses() -> None:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from hilo import settings
 from hilo.errors import UnsupportedError
 from hilo.frontends.torch import private
-from hilo.frontends.torch.device.autocast import register_autocast
+from hilo.frontends.torch.autocast import Imitation
 from hilo.frontends.torch.device.kernels import register_kernels
 from hilo.frontends.torch.device.lazy import LazyRecorder
 from hilo.frontends.torch.device.module import DeviceModule
@@ -71,17 +72,26 @@ def _after_optimizer_step(*_: Any) -> None:
         _sync("an optimizer's step")
 
 
+def _home_of_memory() -> torch.device:
+    if settings.target() != "cuda":
+        return private.CPU
+    from hilo.runtime.cuda import current_shelf
+
+    return current_shelf().device.where
+
+
 @cache
 def _register() -> tuple[torch.library.Library, ...]:
     """The libraries are returned to be kept: their kernels last as long as they do."""
     if taken := private.spare_device_name():
         raise UnsupportedError(f"torch has room for one device from outside, and {taken!r} has taken it.")
-    module = DeviceModule()
+    module, where = DeviceModule(), _home_of_memory()
     private.claim_spare_device(NAME, module)
-    module.recorder = LazyRecorder()
+    module.recorder = LazyRecorder(where)
     libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     register_kernels(module.recorder, *libraries)
-    register_autocast(*libraries)
+    Imitation(private.AUTOCAST_KEY, NAME, "cpu", is_on_device).register(*libraries)
+    torch.set_autocast_dtype(NAME, torch.bfloat16)
     register_storages()
     register_optimizer_step_post_hook(_after_optimizer_step)
     private.print_through(lambda x: x.detach().cpu() if is_on_device(x) else x)

@@ -37,7 +37,7 @@ def run_in_eager(recorder: LazyRecorder, operator: Operator, values: Sequence[An
         hosts = {id(x): recorder.memory_of(x, reason) if is_on_device(x) else x for x in tensors_in(values)}
         hosts |= {id(x): hosts[id(x)].clone() for x in outs}  # These may need resizing.
         on_host = private.tree_map_only(Tensor, lambda x: hosts[id(x)], list(values))
-        results = operator.fresh(operator([private.CPU if isinstance(x, torch.device) else x for x in on_host]))
+        results = operator.fresh(operator([recorder.where if isinstance(x, torch.device) else x for x in on_host]))
 
     # The call has run first so that a mistake in it gets eager's own error.
     if not (operator.is_query or operator.is_view):
@@ -55,7 +55,7 @@ def run_in_eager(recorder: LazyRecorder, operator: Operator, values: Sequence[An
         if operator.is_view and id(result.untyped_storage()) in owners:
             return private.device_tensor(owners[id(result.untyped_storage())].untyped_storage(), Geometry.of(result))
         is_own = id(result.untyped_storage()) not in taken and not result.storage_offset()
-        memory = result if is_own else result.clone()
+        memory = result.to(recorder.where, copy=not is_own)
         taken.add(id(memory.untyped_storage()))
         return recorder.replace_memory(recorder.blank(Geometry.of(memory)), view_of(memory, Geometry.of(memory)))
 

@@ -36,19 +36,20 @@ _TAKE_CPU_INDICES = ("index", "index_put", "index_put_", "_index_put_impl_", "_u
 
 
 class LazyRecorder(Recorder):
-    """Hold `lock` while using it."""
+    """Hold `lock` while using it. `where` is the real device that holds its tensors' memory."""
 
     long_tape = 1 << 13
     """A tape this long is cut where it would start again, so that a loop needs one program; or else at 4 times this."""
     most_held_bytes = 1 << 29
     """It is also cut once this much has been copied to the device since it began, all of which it may keep alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: torch.device) -> None:
         super().__init__(Symbols())
         self.lock = threading.RLock()
         os.register_at_fork(after_in_child=lambda: setattr(self, "lock", threading.RLock()))
         self.seed, self.draws = torch.initial_seed(), 0
-        self._addresses, self._programs = Addresses(), Programs()
+        self.where = where
+        self._addresses, self._programs = Addresses(), Programs(self.where)
         self._start_tape()
 
     def _start_tape(self) -> None:
@@ -89,13 +90,13 @@ class LazyRecorder(Recorder):
             self.sync("the recording grew long")
 
     def memory_of(self, tensor: Tensor, reason: str, writing: bool = False) -> Tensor:
-        """A CPU tensor on the memory of a device tensor, valid until the next sync."""
+        """An ordinary tensor on the memory of a device tensor, valid until the next sync."""
         storage = storage_of(tensor)
         is_read = storage.slot != OFF_TAPE or storage in self._lent
         if not self.tape.steps or (is_read if writing else self._is_pending(storage)):
             self.sync(reason)
         if storage.memory is None:
-            storage.memory = allocator(storage.geometry.in_memory)().zero_()
+            storage.memory = allocator(storage.geometry.in_memory, self.where)().zero_()
         return view_of(storage.memory, Geometry.of(tensor))
 
     def blank(self, geometry: Geometry) -> Tensor:

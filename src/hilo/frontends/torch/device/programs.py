@@ -7,14 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from hilo import settings
-from hilo.errors import HiloError, Location
+from hilo.errors import ArgumentError, HiloError, Location
 from hilo.frontends.torch.device.general import General
 from hilo.frontends.torch.device.outlines import Outline, Wanted
 from hilo.frontends.torch.device.reasons import explain
-from hilo.frontends.torch.memory import allocator
+from hilo.frontends.torch.memory import addresses_for, allocator
 from hilo.frontends.torch.recording.programs import Program
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import Replay, Tape
@@ -52,7 +53,8 @@ class _Family:
 class Programs:
     """The first recording of a family gets a program of its own; the later ones share one with symbolic sizes."""
 
-    def __init__(self) -> None:
+    def __init__(self, where: torch.device) -> None:
+        self._where, self._addresses = where, addresses_for(where)
         self._calls = BoundedCache[Hashable, _Call](_TAPES_KEPT)
         self._families = BoundedCache[Hashable, _Family](_TAPES_KEPT)
         self._latest = BoundedCache[Location | None, tuple[Any, ...]](_TAPES_KEPT)
@@ -61,17 +63,22 @@ class Programs:
         self, tape: Tape, wanted: Sequence[Wanted], cut: str, source: Location | None
     ) -> tuple[list[Tensor], Exception | None]:
         """The memory of each wanted slot that has no donor, and the error that eager would have raised."""
-        steps = tuple(tape.steps)
-        key = steps, tuple(wanted), settings.target()
+        steps, target = tuple(tape.steps), settings.target()
+        if self._where.type == "cuda" and target != "cuda":
+            raise ArgumentError(f"The device's tensors are on a GPU, so HILO_TARGET cannot change to {target!r}.")
+        key = steps, tuple(wanted), target
         if not (call := self._calls.get(key)):
             compiled, sizes = self._find(tape, wanted, cut, source)
-            allocators = [allocator(want.geometry.in_memory) for want in wanted if want.donor is None]
+            allocators = [allocator(want.geometry.in_memory, self._where) for want in wanted if want.donor is None]
             call = _Call(compiled, allocators, tuple(sizes[symbol.text] for symbol in compiled.program.module.symbols))
             self._calls.keep(key, call)
         self._latest.keep(source, steps)
         (program, slots), results = call.compiled, [allocate() for allocate in call.allocators]
-        inputs, scalars = [tape.inputs[slot].data_ptr() for slot in slots], [tape.scalars[i] for i in program.scalars]
-        return results, program.run(inputs, scalars, list(map(Tensor.data_ptr, results)), call.sizes)
+        inputs, scalars = (
+            self._addresses([tape.inputs[slot] for slot in slots]),
+            [tape.scalars[i] for i in program.scalars],
+        )
+        return results, program.run(inputs, scalars, self._addresses(results), call.sizes)
 
     @collector_paused()
     def _find(

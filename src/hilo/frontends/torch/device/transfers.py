@@ -46,15 +46,15 @@ def copy(recorder: LazyRecorder, destination: Tensor, source: Tensor, non_blocki
     if not is_on_device(destination):
         return destination.copy_(recorder.memory_of(source, "a tensor was copied from the device"))
     if not is_on_device(source):
-        if allocate := _allocator_if_whole(Geometry.of(destination), storage_of(destination).geometry):
+        if allocate := _allocator_if_whole(Geometry.of(destination), storage_of(destination).geometry, recorder.where):
             return recorder.replace_memory(destination, allocate().copy_(source))
         source = source.to(destination.device, destination.dtype)
     return recorder.call(operator_of(aten.copy_.default), [destination, source, False])
 
 
 @lru_cache(1 << 10)
-def _allocator_if_whole(part: Geometry, whole: Geometry) -> Callable[[], Tensor] | None:
-    return allocator(part) if part.is_dense and not part.offset and part.byte_end == whole.byte_end else None
+def _allocator_if_whole(part: Geometry, whole: Geometry, where: torch.device) -> Callable[[], Tensor] | None:
+    return allocator(part, where) if part.is_dense and not part.offset and part.byte_end == whole.byte_end else None
 
 
 def copy_from(recorder: LazyRecorder, source: Tensor, destination: Tensor, non_blocking: bool = False) -> Tensor:
@@ -76,7 +76,7 @@ def resize(recorder: LazyRecorder, tensor: Tensor, size: Sequence[int], **option
         grown: Any = recorder.blank(geometry).untyped_storage()
         if old.nbytes():
             kept = recorder.memory_of(old.as_tensor(), "a tensor was resized", writing=True)
-            memory = torch.zeros(grown.nbytes(), dtype=torch.uint8, device=private.CPU)
+            memory = torch.zeros(grown.nbytes(), dtype=torch.uint8, device=recorder.where)
             memory[: len(kept)] = kept
             old.hilo.geometry, old.hilo.memory = grown.hilo.geometry, memory
             grown.hilo = old.hilo

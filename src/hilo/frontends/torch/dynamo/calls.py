@@ -11,7 +11,7 @@ from torch import Tensor
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.graph import picker
 from hilo.frontends.torch.dynamo.trace import Trace
-from hilo.frontends.torch.memory import allocator
+from hilo.frontends.torch.memory import addresses_for, allocator
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.programs import Program
 from hilo.frontends.torch.recording.randomness import derive_key
@@ -34,7 +34,8 @@ class Launch:
         befores: Sequence[int],
     ) -> None:
         sizes = trace.symbols.sizes(numbers)
-        self._run, self._address, device = program.run, trace.graph.placement.address, trace.graph.placement.device
+        self._run, device = program.run, trace.graph.placement.device
+        self._addresses = addresses_for(device)
         self._sizes = tuple(sizes[symbol.text] for symbol in program.module.symbols)
         self._allocators = [allocator(geometry.map(lambda dim: evaluate(dim, sizes)), device) for geometry in results]
         self._shifts = [(i, before) for i, before in enumerate(befores) if before]
@@ -43,7 +44,7 @@ class Launch:
         self.keys = [(i, number) for i, number in enumerate(program.scalars) if scalars[i] is RANDOM_KEY]
 
     def __call__(self, tensors: Sequence[Tensor], seed: int = 0) -> list[Tensor]:
-        addresses, scalars = list(map(self._address, tensors)), self._scalars
+        addresses, scalars = self._addresses(tensors), self._scalars
         for i, before in self._shifts:
             addresses[i] -= before
         if self.keys:
@@ -51,7 +52,7 @@ class Launch:
             for i, number in self.keys:
                 scalars[i] = derive_key(seed, number)
         results = [allocate() for allocate in self._allocators]
-        if error := self._run(addresses, scalars, list(map(self._address, results)), self._sizes):
+        if error := self._run(addresses, scalars, self._addresses(results), self._sizes):
             raise error
         return results
 

@@ -7,7 +7,6 @@ from collections.abc import Hashable, Sequence
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from hilo.errors import HiloError, UnsupportedError
@@ -133,6 +132,6 @@ def _can_run_again(trace: Trace) -> bool:
     tracer = trace.tracer
     if trace.effects:
         return False
-    if trace.written or trace.grad_mode is not None or tracer.has_eager_calls or torch.is_autocast_enabled("cpu"):
+    if trace.written or trace.grad_mode is not None or tracer.has_eager_calls or trace.casts:
         return False
     return trace.outputs.are_roots and not any(scalar is RANDOM_KEY for scalar in tracer.tape.scalars)

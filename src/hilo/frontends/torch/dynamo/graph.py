@@ -118,8 +118,14 @@ class _Interpreter(fx.Interpreter):
         return super().run_node(node)
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
-        arguments = super().fetch_args_kwargs_from_env(node)
-        return fx.node.map_aggregate(arguments, self.placement.as_on_cpu) if self.placement.is_gpu else arguments
+        return self.placement.as_on_cpu(node, super().fetch_args_kwargs_from_env(node))
+
+    def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return (
+            args[0]
+            if target == "cuda" and not kwargs.get("memory_format")
+            else super().call_method(target, args, kwargs)
+        )
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if call := private.inlined_call(target, args):

@@ -1,6 +1,8 @@
 """Where a graph's tensors are. A graph on a GPU is traced as if on the CPU, and then runs on the cuda target."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,7 +10,9 @@ from torch import Tensor, fx
 
 from hilo import settings
 from hilo.frontends.torch import private
-from hilo.targets.cuda.addresses import DeviceAddress
+from hilo.frontends.torch.autocast import Imitation
+
+_CUDA_AUTOCAST = Imitation(private.SPARE_AUTOCAST_KEY, "cuda", "cuda", eligible=lambda tensor: True)
 
 
 class Placement:
@@ -19,11 +23,11 @@ class Placement:
         tensors = [x for x in examples if isinstance(x, Tensor)]
         self.device = next((x.device for x in tensors if x.is_cuda), private.CPU)
         self.is_gpu = self.device.type == "cuda"
-        self.address = _address_on_gpu if self.is_gpu else Tensor.data_ptr
-        # CUDA operators take scalars on the CPU, which the target then copies over.
-        placed = [*(x for x in tensors if x.dim() or x.requires_grad), *(x for x in outputs if isinstance(x, Tensor))]
+        # The target copies over what it reads from the CPU, but all that it returns is on the GPU.
+        placed = [x for x in tensors if x.is_cuda or x.requires_grad] + [x for x in outputs if isinstance(x, Tensor)]
         self._is_mixed = any(x.device != self.device for x in placed)
-        self._starts_autocast = any("autocast" in str(node.target) for node in nodes if node.op == "call_function")
+        self.casts = self.is_gpu and (torch.is_autocast_enabled("cuda") or any(map(_switches_autocast, nodes)))
+        """Whether CUDA's autocast is on for some of the graph."""
 
     @property
     def target(self) -> str:
@@ -31,16 +35,30 @@ class Placement:
 
     @property
     def obstacle(self) -> str | None:
-        if not self.is_gpu:
-            return None
-        if self._is_mixed or self.device.index != torch.cuda.current_device():
-            return "tensors that are not on the current GPU"
-        return "CUDA autocast" if self._starts_autocast or torch.is_autocast_enabled("cuda") else None
+        is_elsewhere = self.is_gpu and (self._is_mixed or self.device.index != torch.cuda.current_device())
+        return "tensors that are not on the current GPU" if is_elsewhere else None
 
-    def as_on_cpu(self, argument: Any) -> Any:
-        names_gpu = isinstance(argument, torch.device | str) and str(argument).partition(":")[0] == "cuda"
-        return private.CPU if self.is_gpu and names_gpu else argument
+    def autocast(self) -> AbstractContextManager[Any]:
+        """Within it, tensors on the CPU are cast as they would be on the GPU."""
+        if not self.casts:
+            return nullcontext()
+        _autocast_libraries()
+        return private.with_key(_CUDA_AUTOCAST.key)
+
+    def as_on_cpu(self, node: fx.Node, arguments: Any) -> Any:
+        def moved(argument: Any) -> Any:
+            names_gpu = isinstance(argument, torch.device | str) and str(argument).partition(":")[0] == "cuda"
+            return private.CPU if names_gpu else argument
+
+        return fx.node.map_aggregate(arguments, moved) if self.is_gpu and not _switches_autocast(node) else arguments
 
 
-def _address_on_gpu(x: Tensor) -> int:
-    return x.data_ptr() if x.is_cpu else DeviceAddress(x.data_ptr())
+def _switches_autocast(node: fx.Node) -> bool:
+    return node.op == "call_function" and "autocast" in str(node.target)
+
+
+@cache
+def _autocast_libraries() -> tuple[torch.library.Library, ...]:
+    libraries = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
+    _CUDA_AUTOCAST.register(*libraries)
+    return libraries

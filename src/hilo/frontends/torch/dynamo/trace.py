@@ -28,11 +28,12 @@ class Trace:
     ) -> None:
         self.graph, self.symbols = graph, symbols
         tracer = self.tracer = Tracer(symbols, may_capture=False)
-        tracer.line = graph.source
+        tracer.line, tracer.device = graph.source, graph.placement.device
+        self.casts = torch.is_autocast_enabled("cpu") or graph.placement.casts
         grad_mode, has_autograd = torch.is_grad_enabled(), differentiable or graph.steers_dispatch
         with private.without_modes(autocast=True), torch.inference_mode(False), torch.set_grad_enabled(grad_mode):
             self.inputs = Inputs(graph, args, groups, tracer, graph.differentiable if has_autograd else [])
-            with tracer.tracing(whole_composites=not (has_autograd or torch.is_autocast_enabled("cpu"))):
+            with tracer.tracing(whole_composites=not (has_autograd or self.casts)), graph.placement.autocast():
                 returned = graph.run(tracer, self.inputs.fakes)
             self.grad_mode = None if torch.is_grad_enabled() == grad_mode else not grad_mode
             """The mode that the graph switches to for good, if it does."""
@@ -77,7 +78,9 @@ class Trace:
         frozen = set(self.graph.frozen).difference(feed.positions[0] for feed in self.written)
         self.constants, self.feeds = self.tracer.constants(), []
         for feed in self.inputs.feeds:
-            if feed.positions[0] in frozen and len(feed.positions) == 1 and not feed.before:
+            # A GPU reads a matrix as it lies, so a constant would only be a second copy of it.
+            is_read_in_place = self.graph.placement.is_gpu and args[feed.positions[0]].dim() == 2
+            if feed.positions[0] in frozen and len(feed.positions) == 1 and not (feed.before or is_read_in_place):
                 self.constants[feed.placeholder] = constant(args[feed.positions[0]], feed.placeholder)
             else:
                 self.feeds.append(feed)

@@ -22,12 +22,14 @@ from hilo.runtime.metrics import COUNTERS
 TARGET = "hilo.torch.eager"
 
 
-def eager_call(operator: Operator, source: Location | None) -> Callable[..., list[Instruction]]:
+def eager_call(operator: Operator, source: Location | None, device: torch.device) -> Callable[..., list[Instruction]]:
     """Builds the call. Its results are the operator's new ones, and then the arguments that it writes."""
 
     def build(c: Context, *arguments: Any) -> list[Instruction]:
         operands: list[Instruction] = []
         config = {"operator": operator.name, "arguments": _encode(list(arguments), operands)}
+        # A user's operator may have no kernel for the CPU; ATen's were chosen for it.
+        config["runs_on"] = "cpu" if operator.namespace == "aten" else str(device)
         config["source"] = source and [source.file, source.line]
         written = [x.shape for x in private.tree_leaves([arguments[i] for i in operator.written]) if x]
         shape = Shape.tuple_of([*filter(None, c.results), *written])
@@ -74,6 +76,9 @@ def _run(op: ops.CustomCall, *operands: Any) -> Sequence[Any]:
     with private.without_modes(), torch.no_grad():
         config = json.loads(op.backend_config, object_hook=lambda encoded: _decode(encoded, remaining))
         operator, values = operator_of(reduce(getattr, config["operator"].split("."), torch.ops)), config["arguments"]
+        if (device := torch.device(config["runs_on"])) != private.CPU:
+            values = private.tree_map_only(torch.Tensor, lambda x: x.to(device), values)
+            values = private.tree_map_only(torch.device, lambda _: device, values)
         COUNTERS.record_fallback(operator.name, config["source"] and Location(*config["source"]))
         results = tensors_in([operator.fresh(operator(values)), operator.destinations(values)])
         return tuple(map(as_array, results))

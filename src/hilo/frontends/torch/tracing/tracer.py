@@ -56,6 +56,8 @@ class Tracer(Recorder):
         super().__init__(self.symbols)
         self.replay = Replay(self.tape, self.symbols.assume)
         self.line: Location | None = None
+        self.device = private.CPU
+        """Where the tensors are that the fake ones stand for."""
         self.has_eager_calls = False
         self._fake_mode, self._mode = self.planner.fake_mode, _Mode(self)
         self._captured: dict[int, tuple[Tensor, Tensor]] = {}
@@ -153,7 +155,7 @@ class Tracer(Recorder):
         self.has_eager_calls = True
         storages: list[Storage] = []
         description = self.describe(operator, values, (), storages, [])
-        plan = Plan(operator, description, example, self.geometry_of, eager_call(operator, self.source()))
+        plan = Plan(operator, description, example, self.geometry_of, eager_call(operator, self.source(), self.device))
         return self.record(plan, values, storages, [])
 
     def recording(self) -> AbstractContextManager[Any]:
