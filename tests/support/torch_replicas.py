@@ -83,29 +83,42 @@ def _gpt():
     return model, torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
 
 
-def _train(model, optimizer, steps, count, rank=None, finish=None):
-    """The loss on the joined batch at each step: from this rank's share of it, or with no rank from all of it."""
+def _train(model, optimizer, batches, finish):
     losses, device = [], next(model.parameters()).device
-    for step in steps:
-        batch = torch.randint(32, (2, 2 * count, 8), generator=torch.Generator().manual_seed(step))
+    for batch in batches:
         model.zero_grad()
-        loss = model(*(x.to(device, copy=True) for x in (batch if rank is None else batch.chunk(count, 1)[rank])))
+        loss = model(*(x.to(device, copy=True) for x in batch))
         loss.backward()
-        finish(optimizer) if finish else optimizer.step()
+        finish(optimizer)
         losses.append(loss.item())
-    return torch.tensor(losses) if rank is None else xm.mesh_reduce("loss", torch.tensor(losses), sum) / count
+    return torch.tensor(losses)
+
+
+def assert_follows_one_process_and_resumes(make, batch, rank, count):
+    """For 20 steps. `make()` gives a model and its optimizer, and `batch(step)` the inputs of all the ranks."""
+
+    def train_on_shares(steps):
+        losses = _train(model, optimizer, (batch(step).chunk(count, 1)[rank] for step in steps), xm.optimizer_step)
+        return xm.mesh_reduce("loss", losses, sum) / count
+
+    (model, optimizer), saved = make(), io.BytesIO()
+    model.to(hilo.device())
+    first = train_on_shares(range(10))
+    torch.save([model.state_dict(), optimizer.state_dict()], saved)
+    rest = train_on_shares(range(10, 20))
+    model, optimizer = make()
+    for holder, state in zip([model.to(hilo.device()), optimizer], torch.load(io.BytesIO(saved.getvalue()))):
+        holder.load_state_dict(state)
+    assert_close(train_on_shares(range(10, 20)), rest)
+    if rank == 0:
+        assert_close(torch.cat([first, rest]), _train(*make(), map(batch, range(20)), lambda alone: alone.step()))
 
 
 def check_optimizer_step_follows_one_process_and_resumes(rank, count):
-    expected, (model, optimizer), saved = _train(*_gpt(), range(20), count), _gpt(), io.BytesIO()
-    first = _train(model.to(hilo.device()), optimizer, range(10), count, rank, xm.optimizer_step)
-    torch.save([model.state_dict(), optimizer.state_dict()], saved)
-    rest = _train(model, optimizer, range(10, 20), count, rank, xm.optimizer_step)
-    assert_close(torch.cat([first, rest]), expected)
-    model, optimizer = _gpt()
-    for holder, state in zip([model.to(hilo.device()), optimizer], torch.load(io.BytesIO(saved.getvalue()))):
-        holder.load_state_dict(state)
-    assert_close(_train(model, optimizer, range(10, 20), count, rank, xm.optimizer_step), rest)
+    def batch(step):
+        return torch.randint(32, (2, 2 * count, 8), generator=torch.Generator().manual_seed(step))
+
+    assert_follows_one_process_and_resumes(_gpt, batch, rank, count)
 
 
 class Layers(nn.ModuleList):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import torch_replicas
+from tests.support import torch_replicas, train_gpt_replicas
 from tests.support.ranks import checks_in, run_on_ranks
 
 CHECKS = checks_in(torch_replicas)
@@ -16,3 +16,9 @@ def failures():
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_two_ranks(failures, check):
     assert not failures[check]
+
+
+@pytest.mark.sweep
+def test_train_gpt_follows_one_process_and_resumes():
+    [failure] = run_on_ranks(2, train_gpt_replicas, checks_in(train_gpt_replicas)).values()
+    assert not failure
