@@ -141,6 +141,7 @@ class SmallLoop:
         """All the step's tasks, in a frame that shares this kernel's function and scratch."""
         outer, frame, code = self._frame, copy(self._frame), self._frame.code
         frame.kernel, frame.scope = Kernel(outer.kernel.name), outer.scope.without(frozenset())
+        frame.is_whole_kernel = False
         frame.pointers = dict(enumerate(self._pointers[buffer] for buffer in buffers_of(step)))
         counter, top, done = code.stack(8), code.label(), code.label()
         code.store(constant(I64, 0), counter)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from hilo.buffers.listing import title
 from hilo.buffers.program import Allocation, Branch, Buffer, Launch, Loop, Move, Program, Space, Step
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim
+from hilo.hlo.dims import Dim, concrete
 from hilo.targets.cpu.code.frame import Kernel, Word, Workshop
 from hilo.targets.cpu.code.llvm import Unit
 from hilo.targets.cpu.kernels import Kernels
@@ -90,13 +90,19 @@ class Steps:
                 return slots[x.allocation], Word.ZERO, x.offset
             return slots[x.allocation], derived[x.offset], 0
 
+        streaming = [entry for entry in self.entries if entry.kernel.stream]
+        streams_ahead = {
+            entry: [*words(ahead.buffers[stream.buffer]), stream.task_bytes, concrete(ahead.kernel.tasks)]
+            for entry, ahead in zip(streaming, streaming[1:] + streaming[:1])
+            if (stream := ahead.kernel.stream)
+        }
         stages = [
             Stage(
                 entry.kernel.name,
                 title(entry.step.instruction) if isinstance(entry.step, Launch) else _TITLES[type(entry.step)],
                 derived[entry.kernel.tasks],
                 _LEAST_CYCLES + int(entry.kernel.cycles),
-                [word for buffer in entry.buffers for word in words(buffer)],
+                [word for buffer in entry.buffers for word in words(buffer)] + streams_ahead.get(entry, []),
                 list(map(numbers.get, entry.exits)),
                 _call(entry.step),
             )

@@ -2,6 +2,7 @@
 
 A kernel is `i64 f(table, buffers, task, scratch)`, run once for each task number. `table` holds the call's sizes and
 addresses. `buffers` has three words for each operand and result: its address is `table[a] + table[b] + c`.
+If the kernel has a `stream`, five more words describe that of the next such kernel: its buffer, `task_bytes` and tasks.
 `scratch` is the thread's own; its first word is -1 when the thread starts on a kernel, and is the kernel's to use.
 The result picks the step to run next, and is 0 for all but branches.
 """
@@ -10,6 +11,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 from hilo.buffers.program import ALIGNMENT
 from hilo.hlo.dims import Atom, Dim, Symbol, ceil_div
@@ -35,6 +37,13 @@ class Word(IntEnum):
     SYMBOLS = 8
 
 
+class Stream(NamedTuple):
+    """A buffer that a kernel's tasks read one after another, so many bytes each."""
+
+    buffer: int
+    task_bytes: int
+
+
 @dataclass
 class Kernel:
     """`cycles` estimates all tasks together, at the hinted sizes."""
@@ -43,6 +52,7 @@ class Kernel:
     tasks: Dim = 1
     scratch_bytes: Dim = ALIGNMENT
     cycles: float = 0
+    stream: Stream | None = None
 
 
 @dataclass(frozen=True)
@@ -71,12 +81,28 @@ class Frame:
         sizes: dict[Atom, Value] = {s: word(code, self.table, Word.SYMBOLS + i) for i, s in enumerate(workshop.symbols)}
         self.scope = Scope(code, sizes)
         self.pointers: dict[Hashable, Value] = {number: self._address(number) for number in range(buffer_count)}
+        self.is_whole_kernel = True
+        self._buffer_count = buffer_count
 
     def _address(self, number: int) -> Value:
         code = self.code
         base, moved, offset = (word(code, self.buffers, 3 * number + k) for k in range(3))
         start = code.load(PTR, code.advance(self.table, base, "i64"))
         return code.advance(code.advance(start, word(code, self.table, moved)), offset)
+
+    def stream_ahead(self, tasks: int) -> tuple[Value, Value]:
+        """Whether this task is the last of a thread's share, and where that thread will start on the next stream."""
+        code, threads = self.code, word(self.code, self.table, Word.THREADS)
+        task_bytes, next_tasks = (word(code, self.buffers, 3 * self._buffer_count + k) for k in (3, 4))
+
+        def first_task(thread: Value, count: Value | int) -> Value:
+            return code.binary("udiv", code.binary("mul", thread, count), threads)
+
+        following = code.binary("add", self.task, 1)
+        thread = code.binary("udiv", code.binary("sub", code.binary("mul", following, threads), 1), tasks)
+        is_last = code.compare("eq", first_task(code.binary("add", thread, 1), tasks), following)
+        skipped = code.binary("mul", first_task(thread, next_tasks), task_bytes)
+        return is_last, code.advance(self._address(self._buffer_count), skipped)
 
     def reserve(self, size: Dim) -> Value:
         """`size` bytes of the thread's scratch, which keep their contents from task to task."""

@@ -5,17 +5,18 @@ that share the leading factor are numbered consecutively, and a thread copies th
 Each multiplication prefetches what the one after it will read.
 """
 
-from hilo.hlo.dims import Dim, Variable, ceil_div, maximum, minimum, product, variable
+from hilo.hlo.dims import Dim, Variable, ceil_div, concrete, maximum, minimum, product, variable
 from hilo.hlo.indexing import delinearize
 from hilo.kernel import terms
 from hilo.kernel.nest import Nest
 from hilo.kernel.product import Span, offsets_in
 from hilo.kernel.rewriting import bind, renamed_loops, swap
 from hilo.kernel.terms import Load
-from hilo.targets.cpu.code.frame import Frame
+from hilo.targets.cpu.code.frame import Frame, Stream
 from hilo.targets.cpu.code.llvm import I64, Value
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.loops.emitter import emit_nest
+from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.products.attention import Scores, scores_product
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.multiplier import ALWAYS, FRESH, NEVER, Copies, Matrix, Multiplier, Section
@@ -106,10 +107,27 @@ class _ProductKernel:
         if self.scores:
             return wishes + self.scores.wishes(ahead, is_new)
         for_rows, for_panel = (is_new, ALWAYS) if self.blocking.rows_lead else (ALWAYS, is_new)
-        wishes += multiplier.wishes(ahead, plan.panel, self.section, self.columns, for_panel)
+        next_panel = multiplier.wishes(ahead, plan.panel, self.section, self.columns, for_panel)
+        wishes += self._or_next_kernels(next_panel[0], is_last) if next_panel and self._streams else next_panel
         if multiplier.wishes_for_rows:
             wishes += multiplier.wishes(ahead, plan.rows, self.section, self.rows, for_rows)
         return wishes
+
+    @property
+    def _streams(self) -> bool:
+        """Whether each task reads a panel of its own, straight from a buffer."""
+        is_regular = isinstance(self.task.extent, int) and self.leader is self.task and not self.blocking.rows_lead
+        return is_regular and self.plan.panel_lies_ready and self.frame.is_whole_kernel
+
+    def _or_next_kernels(self, wish: Wish, is_last_section: Value) -> list[Wish]:
+        """The panel after a thread's last is another thread's. Its own next one belongs to the next such kernel."""
+        code, term, tasks = self.code, self.plan.panel.term, concrete(self.task.extent)
+        self.frame.kernel.stream = Stream(term.op.memory, count(term.variables) * term.dtype.size // tasks)
+        is_last_task, start = self.frame.stream_ahead(tasks)
+        leaves = code.binary("and", is_last_task, is_last_section)
+        own = self.multiplier.in_place(wish.scope, self.plan.panel, self.section, self.columns).start
+        shift = code.select(leaves, code.binary("sub", *(code.cast("ptrtoint", x, "i64") for x in (start, own))), 0)
+        return [wish._replace(condition=code.binary("or", wish.condition, leaves), shift=shift)]
 
     def _epilogue(self, memory: Value) -> Nest:
         """The rest of the nest, for a block whose sums are in `memory`."""

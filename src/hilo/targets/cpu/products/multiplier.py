@@ -90,7 +90,7 @@ class Multiplier:
         """The panel for `columns`, in place if possible."""
         plan, width = self.plan, self.plan.panel_width
         if plan.panel_lies_ready:
-            return self._in_place(scope, plan.panel, section, columns)
+            return self.in_place(scope, plan.panel, section, columns)
         pitch, step = (self._padded(section.length), 1) if plan.along_sum else (1, width)
         size = width * (pitch if plan.along_sum else most(section.length))
         memory = self.reserve(size * copies.slots * plan.tile.dtype.size)
@@ -110,7 +110,7 @@ class Multiplier:
         """The block of `rows`, in place if possible. `term` stands in for the plan's."""
         plan = self.plan
         if plan.rows_lie_ready:
-            return self._in_place(scope, plan.rows, section, rows)
+            return self.in_place(scope, plan.rows, section, rows)
         cover = rows.cover(offsets_in([plan.rows.term] * (term is None)))
         (value,) = bind([term or plan.rows.term], {**section.values, **cover.values})
         height, pitch = most(rows.length), self._padded(section.length)
@@ -126,7 +126,7 @@ class Multiplier:
             self._fill(scope, memory, first + cover.place * copy.pitch + section.place * copy.step, value, loops)
         return copy
 
-    def _in_place(self, scope: Scope, factor: Factor, section: Section, span: Span) -> Matrix:
+    def in_place(self, scope: Scope, factor: Factor, section: Section, span: Span) -> Matrix:
         cover, strides = span.cover([]), self.plan.strides(factor)
         assert strides
         block = bind([factor.term], {**section.values, **cover.values})

@@ -33,12 +33,13 @@ _FEWEST_LINES, _MOST_FETCHES = 8, 8
 
 
 class Wish(NamedTuple):
-    """What `access` reads over `loops`, where `condition` holds."""
+    """What `access` reads over `loops`, where `condition` holds; or as much from `shift` bytes further on."""
 
     scope: Scope
     access: Term
     loops: tuple[Variable, ...]
     condition: Value
+    shift: Value = constant(I64, 0)
 
 
 class _Runs(NamedTuple):
@@ -128,7 +129,9 @@ def _as_runs(wish: Wish) -> _Runs | None:
         scope = scope.inside(v, scope.scalar(0))
     along = max(dense, key=lambda v: dense[v] * typical(v))
     loops = tuple(v for v in nest.loops if v not in dense)
-    return _Runs(Wish(scope, nest.stores[0], loops, wish.condition), along.extent * dense[along] * access.dtype.size)
+    return _Runs(
+        wish._replace(scope=scope, access=nest.stores[0], loops=loops), along.extent * dense[along] * access.dtype.size
+    )
 
 
 def _append(frame: Frame, scope: Scope, runs: _Runs, loops: Sequence[Variable], words: Value, end: Value) -> Value:
@@ -137,7 +140,7 @@ def _append(frame: Frame, scope: Scope, runs: _Runs, loops: Sequence[Variable], 
         with code.loop(0, scope.scalar(loops[0].extent), carry=[end]) as loop:
             loop.carried = [_append(frame, scope.inside(loops[0], loop.index), runs, loops[1:], words, *loop.carried)]
         return loop.carried[0]
-    start = code.cast("ptrtoint", address(frame, scope, runs.wish.access), "i64")
+    start = code.cast("ptrtoint", code.advance(address(frame, scope, runs.wish.access), runs.wish.shift), "i64")
     reach = code.binary("add", code.binary("and", start, LINE_BYTES - 1), scope.scalar(runs.length + LINE_BYTES - 1))
     lines = code.binary("udiv", code.intrinsic("smax", reach, 0), LINE_BYTES)
     steps = integers("i64", range(0, _AT_ONCE * LINE_BYTES, LINE_BYTES))
