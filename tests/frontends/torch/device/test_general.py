@@ -43,6 +43,14 @@ def test_sizes_that_operators_compute():
     assert compiles_for(function, [(1, 2, 9, n) for n in (21, 38, 16, 55, 28, 30, 47)]) <= 3
 
 
+def test_sizes_that_are_negative_or_come_before_their_factor():
+    def function(x):
+        n = len(x) // 2
+        return x.view(n, 2).sum(1) + torch.arange(0, -n, -1, device=x.device)
+
+    assert compiles_for(function, [(14,), (22,), (10,), (18,)]) == 2
+
+
 def test_a_condition_on_sizes_is_kept():
     def function(x):
         table = torch.arange(40.0, device=x.device)

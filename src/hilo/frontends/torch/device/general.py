@@ -32,19 +32,24 @@ class NotGeneral(HiloError):
 
 
 class General:
-    """`tape` and `wanted` are those of the last of `outlines`, and become symbolic."""
+    """`tape` and `wanted` are those of the last of `outlines`, and become symbolic.
 
-    def __init__(self, outlines: Sequence[Outline], tape: Tape, wanted: Sequence[Wanted]) -> None:
+    The symbols are the sizes that appear first, or with `smallest_first` the smallest: `2*n` may appear before `n`.
+    """
+
+    def __init__(self, outlines: Sequence[Outline], tape: Tape, wanted: Sequence[Wanted], smallest_first: bool) -> None:
         columns = list(zip(*(outline.items for outline in outlines)))
         firsts = {column: i for i, column in reversed(list(enumerate(columns)))}
         self._firsts = [firsts[column] for column in columns]
         """For each item, the position of the first that was the same as it in every recording."""
         series = {i: list(zip(*map(sizes_of, columns[i]))) for i in sorted(firsts.values())}
-        self._places = {s: (i, j) for i in series for j, s in enumerate(series[i]) if len(set(s)) > 1}
+        self._places = {s: (i, j) for i in series for j, s in enumerate(series[i]) if 0 < min(s) < max(s)}
         if not 0 < len(self._places) <= _MOST_SERIES:
             raise NotGeneral("Too many sizes differ, or none does.")
         self.symbols = Symbols([s[-1] for s in self._places])
         self._planner, self._formulas = Planner(self.symbols), _Formulas(list(self._places), self.symbols)
+        for values in sorted(self._places) if smallest_first else ():
+            self._formulas.guess(values)
 
         scalars = _scalars_of_steps(tape)
         self._items = {i: self._generalise(columns[i][-1], series[i], scalars.get(i, ())) for i in series}
@@ -115,8 +120,13 @@ class _Formulas:
             return series[0]
         if series not in self._known:
             formula = next(chain(self._multiples(series), self._shifts(series)), None)
-            self.learn(series, formula or self._symbols.dim(self._symbols.numbers[self._candidates.index(series)]))
+            self.learn(series, formula or self._new_symbol(series))
         return self._known[series]
+
+    def _new_symbol(self, series: Series) -> Dim:
+        if series not in self._candidates:
+            raise NotGeneral("A negative number follows from no size.")
+        return self._symbols.dim(self._symbols.numbers[self._candidates.index(series)])
 
     def _multiples(self, series: Series) -> Iterator[Dim]:
         for count in range(1, _MOST_FACTORS + 1):
@@ -130,5 +140,5 @@ class _Formulas:
             other = next(i for i, x in enumerate(known) if x != known[0])
             slope = (series[other] - series[0]) // (known[other] - known[0])
             rest = series[0] - slope * known[0]
-            if slope > 0 and all(x == slope * value + rest for x, value in zip(series, known)):
+            if slope and all(x == slope * value + rest for x, value in zip(series, known)):
                 yield slope * formula + rest

@@ -72,7 +72,7 @@ class Outline:
 @lru_cache(_ITEMS_KEPT)
 def _form(item: Plan | Geometry) -> Hashable:
     operator = item.operator if isinstance(item, Plan) else None
-    return _Hashed((operator, map_sizes(sized_part(item), lambda size: min(size, 2))))
+    return _Hashed((operator, map_sizes(sized_part(item), lambda size: max(-2, min(size, 2)))))
 
 
 class _Hashed(tuple[Any, ...]):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hilo import settings
 from hilo.errors import ArgumentError, HiloError, Location
-from hilo.frontends.torch.device.general import General
+from hilo.frontends.torch.device.general import General, NotGeneral
 from hilo.frontends.torch.device.outlines import Outline, Wanted
 from hilo.frontends.torch.device.reasons import explain
 from hilo.frontends.torch.memory import addresses_for, allocator
@@ -97,30 +97,49 @@ class Programs:
         if len(family.outlines) > 1 and family.attempts < _MOST_ATTEMPTS:
             family.attempts += 1
             with suppress(HiloError, RuntimeError):
-                general = General(family.outlines, tape, wanted)
-                compiled = _compile(
-                    general.tape, general.wanted, general.symbols, f"{reason}; now for any size", source
-                )
+                general, graph = _generalise(family.outlines, tape, wanted)
+                compiled = graph.compile(f"{reason}; now for any size", source)
                 family.generals = [(general, compiled), *family.generals[: _OUTLINES_KEPT - 1]]
                 return compiled, general.sizes_for(outline) or {}
-        return _compile(tape, wanted, Symbols(), reason, source), {}
+        return _Graph(tape, wanted, Symbols()).compile(reason, source), {}
 
 
-def _compile(tape: Tape, wanted: Sequence[Wanted], symbols: Symbols, reason: str, source: Location | None) -> _Compiled:
-    replay = Replay(tape, symbols.assume)
-    replay.catch_up()
-    values = [(want, replay.read(want.slot, want.geometry.in_memory)) for want in wanted]
-    program = Program(
-        "step",
-        tensors=list(replay.inputs.values()),
-        scalars=replay.scalars,
-        results=[value for want, value in values if want.donor is None],
-        overwrites={replay.inputs[want.donor]: value for want, value in values if want.donor is not None},
-        checks=replay.checks,
-        effects=replay.builder.effects,
-        symbols=symbols.used,
-        reason=reason,
-        source=source,
-    )
-    slots = list(replay.inputs)
-    return _Compiled(program, [slots[i] for i in program.tensors])
+def _generalise(outlines: Sequence[Outline], tape: Tape, wanted: Sequence[Wanted]) -> tuple[General, _Graph]:
+    """Formulas that hold for the last two recordings are better than those that hold for the last alone."""
+    narrow = []
+    for smallest_first in (False, True):
+        with suppress(HiloError, RuntimeError):
+            general = General(outlines, tape, wanted, smallest_first)
+            graph = _Graph(general.tape, general.wanted, general.symbols)
+            if general.sizes_for(outlines[-2]):
+                return general, graph
+            narrow.append((general, graph))
+    if not narrow:
+        raise NotGeneral("No formulas fit.")
+    return narrow[0]
+
+
+class _Graph:
+    """The HLO of a tape. Building it may put more conditions on `symbols`."""
+
+    def __init__(self, tape: Tape, wanted: Sequence[Wanted], symbols: Symbols) -> None:
+        self._symbols, self._replay = symbols, Replay(tape, symbols.assume)
+        self._replay.catch_up()
+        self._values = [(want.donor, self._replay.read(want.slot, want.geometry.in_memory)) for want in wanted]
+
+    def compile(self, reason: str, source: Location | None) -> _Compiled:
+        replay = self._replay
+        program = Program(
+            "step",
+            tensors=list(replay.inputs.values()),
+            scalars=replay.scalars,
+            results=[value for donor, value in self._values if donor is None],
+            overwrites={replay.inputs[donor]: value for donor, value in self._values if donor is not None},
+            checks=replay.checks,
+            effects=replay.builder.effects,
+            symbols=self._symbols.used,
+            reason=reason,
+            source=source,
+        )
+        slots = list(replay.inputs)
+        return _Compiled(program, [slots[i] for i in program.tensors])
