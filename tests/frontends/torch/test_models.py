@@ -101,3 +101,8 @@ def test_workload(name, route):
 @pytest.mark.parametrize("name", PRETRAINED)
 def test_pretrained_model(name, route):
     check(transformers.AutoModel.from_pretrained(name, dtype=torch.float32), (), PRETRAINED[name](), route)
+
+
+def test_a_mixture_of_experts_on_the_device():
+    config = transformers.MixtralConfig(**SMALL, num_key_value_heads=2, num_local_experts=4)
+    check(transformers.MixtralModel(config), (), padded(), "device")

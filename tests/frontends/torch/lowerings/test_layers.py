@@ -1,8 +1,10 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import hilo
+from tests.support.parity import assert_matches_eager
 from tests.support.torch_device import assert_same
 
 PADDING = torch.arange(5) >= torch.tensor([[5], [3]])
@@ -46,3 +48,14 @@ def test_lstm(options):
         return outputs, *state
 
     assert_exports(nn.LSTM(8, 6, **options), call)
+
+
+@pytest.mark.parametrize("ends", [[3, 3, 4, 20], [0, 0, 0, 20], [20, 20, 20, 20]])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_grouped_products_and_their_gradients(ends, transposed):
+    def function(x, weights, ends):
+        x, weights = x.requires_grad_(), weights.requires_grad_()
+        y = F.grouped_mm(weights, x.mT, offs=ends) if transposed else F.grouped_mm(x, weights.mT, offs=ends)
+        return y, torch.autograd.grad(y.sin().sum(), [x, weights])
+
+    assert_matches_eager(function, torch.randn(20, 8), torch.randn(4, 12, 8), torch.tensor(ends, dtype=torch.int32))

@@ -14,6 +14,7 @@ from hilo.frontends.torch.lowerings import (  # noqa: F401
     foreach,
     fourier,
     grid_sampling,
+    grouped_products,
     indexing,
     interpolation,
     layers,

@@ -1,4 +1,4 @@
-"""Meta kernels, given the arguments as one list, where torch's is missing, slow, or pins symbolic sizes."""
+"""Meta kernels, given the arguments as one list, where torch's is missing, narrow, slow or pins sizes."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +20,19 @@ def _like_the_lists(count: int, arguments: Sequence[Any]) -> tuple[list[torch.Te
 def _like_nearest(nearest: Any, arguments: Sequence[Any]) -> torch.Tensor:
     x, size, _align_corners, *scales = arguments
     return nearest(x, size, *scales)
+
+
+def _histogram(arguments: Sequence[Any]) -> torch.Tensor:
+    x, *rest = arguments
+    return aten.histc.default(x.new_empty(x.shape, dtype=torch.float32), *rest).to(x.dtype)
+
+
+def _grouped_product(arguments: Sequence[Any]) -> torch.Tensor:
+    x, y, ends, _bias, dtype = arguments
+    groups = [matrices.shape[0] for matrices in (x, y) if matrices.dim() == 3] + ([] if ends is None else [len(ends)])
+    if x.shape[-1] != y.shape[-2] or any(n != groups[0] for n in groups) or {x.dim(), y.dim()} - {2, 3}:
+        raise ValueError("The shapes do not fit.")
+    return x.new_empty([*groups[: x.dim() == y.dim()], x.shape[-2], y.shape[-1]], dtype=dtype)
 
 
 def _is_plain_batch(x: torch.Tensor, *channelwise: torch.Tensor | None) -> bool:
@@ -48,6 +61,8 @@ def _native_batch_norm_backward(arguments: Sequence[Any]) -> Any:
 
 
 META_KERNELS: dict[Any, Callable[[Sequence[Any]], Any]] = {
+    aten.histc.default: _histogram,
+    aten._grouped_mm.default: _grouped_product,
     aten.batch_norm.default: _batch_norm,
     aten.native_batch_norm.default: _native_batch_norm,
     aten.native_batch_norm_backward.default: _native_batch_norm_backward,

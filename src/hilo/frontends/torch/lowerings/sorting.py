@@ -145,8 +145,9 @@ def repeated_positions(c: Context, repeats: Array, total: Size | None) -> Array:
 
 @lowering(aten.histc)
 def histogram(c: Context, x: Array, bins: int, low: float, high: float) -> Array:
-    decline_if(not x.dtype.is_float or x.count() == 0 or not -math.inf < low <= high < math.inf)
-    x = x.flatten().widened()
+    """It takes integers, as CUDA's does: libraries expect that of every device but the CPU."""
+    decline_if(not (x.dtype.is_float or x.dtype.is_integer) or x.count() == 0 or not -math.inf < low <= high < math.inf)
+    x = x.flatten().to(x.dtype.accumulator if x.dtype.is_float else DType.F64)
     first, last = x.like(low), x.like(high)
     if low == high:
         first, last = x.min([0]), x.max([0])
