@@ -172,7 +172,7 @@ class _Writer:
     def _(self, op: ops.Call | ops.Fusion, node: Instruction, operands: list[Any]) -> Any:
         composite = op.attributes.get("composite")
         if composite and composite.name in _CHLO_FUNCTIONS:  # Readers expect the rounding of CHLO's own expansion.
-            name, attributes, self.uses_chlo = composite.name, {}, True
+            name, attributes, self.uses_chlo = composite.name, dict[str, Any](), True
         else:
             callee = ir.FlatSymbolRefAttr.get(self._name_of(op.computations[0]))
             name, attributes = _as_composite(composite, callee) if composite else ("func.call", {"callee": callee})

@@ -1,4 +1,4 @@
-"""Random numbers, and the halves of transfers that do not involve the host."""
+"""Random numbers, the sizes of custom calls, and the halves of transfers that do not involve the host."""
 
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder

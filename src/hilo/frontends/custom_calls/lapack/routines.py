@@ -107,8 +107,8 @@ def _gees(c: Call) -> Arguments:
     """Nothing is sorted, so the function that would select eigenvalues is never called."""
     a, values = c.updated(0, 0, c.n, c.n), _eigenvalues(c, 2)
     c.finite, selected = (a, c.status()), c.result(2 + len(values), dtype=_S32)
-    arrays = a, _leading(c.n), selected, *values, c.result(1, c.n, c.n), _leading(c.n)
-    work = Workspace(c.dtype), *_real_work(c, c.n), Block(_S32, c.n)
+    arrays: Arguments = a, _leading(c.n), selected, *values, c.result(1, c.n, c.n), _leading(c.n)
+    work: Arguments = Workspace(c.dtype), *_real_work(c, c.n), Block(_S32, c.n)
     return c.letter("mode", "NV"), c.letter("sort", "N"), 0, c.n, *arrays, *work, c.status()
 
 
