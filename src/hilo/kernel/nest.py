@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import permutations
@@ -19,7 +20,7 @@ from hilo.hlo.dims import (
     variable,
     variables_of,
 )
-from hilo.hlo.indexing import operations_in
+from hilo.hlo.indexing import operations_in, stride_along
 from hilo.kernel.rewriting import Bindings, bind, rename, renamed_loops
 from hilo.kernel.terms import INDEXED, Fold, Inside, Load, Store, Term, loop_variables, walk
 
@@ -27,6 +28,10 @@ from hilo.kernel.terms import INDEXED, Fold, Inside, Load, Store, Term, loop_var
 def typical(v: Variable) -> int:
     """How many times the loop over `v` usually runs, at most."""
     return max(tuning_size(bound(v.extent, upper=True) or 0), 1)
+
+
+def count(loops: Iterable[Variable]) -> int:
+    return math.prod(map(typical, loops))
 
 
 @dataclass(frozen=True)
@@ -118,10 +123,14 @@ class Nest:
 def are_contiguous(outer: Variable, inner: Variable, expressions: Sequence[Dim]) -> bool:
     """Whether `expressions` use the two only as `outer * inner.extent + inner`."""
     merged = variable("merged", outer.extent * inner.extent)
-    return all(
-        substitute(substitute(dim, {outer: 0, inner: merged}), {merged: outer * inner.extent + inner}) == dim
-        for dim in expressions
-    )
+
+    def holds_for(dim: Dim) -> bool:
+        strides = stride_along(dim, outer), stride_along(dim, inner)
+        if isinstance(strides[0], int) and isinstance(strides[1], int):
+            return strides[0] == strides[1] * inner.extent
+        return substitute(substitute(dim, {outer: 0, inner: merged}), {merged: outer * inner.extent + inner}) == dim
+
+    return all(map(holds_for, expressions))
 
 
 def _divisions(dividend: Dim, divisor: Dim) -> Iterator[tuple[Variable, Dim]]:

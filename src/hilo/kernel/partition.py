@@ -1,5 +1,6 @@
 """Cutting loops into numbered blocks, for threads to share or for a cache to hold."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -64,6 +65,6 @@ def _block_size(v: Variable, points: int, granule: int) -> int:
     wanted = max(points // granule, 1)
     if not isinstance(v.extent, int):
         return wanted * granule
-    granules = -(-v.extent // granule)
+    granules = math.ceil(v.extent / granule)
     divisor = next(n for n in range(min(wanted, granules), 0, -1) if granules % n == 0)
-    return granule * (divisor if 2 * divisor > wanted else -(-granules // -(-granules // wanted)))
+    return granule * (divisor if 2 * divisor > wanted else math.ceil(granules / math.ceil(granules / wanted)))

@@ -155,3 +155,19 @@ def test_sums_of_rows_and_of_columns_do_not_nest():
     start = "x = f32[8,8] parameter(0)  x0 = exponential(x)  zero = f32[] constant(0)"
     kernels = work_in_kernels("\n".join([start, *map(sinkhorn, range(8))]))
     assert [kernel.count("reduce") for kernel in kernels] == [1] * 8
+
+
+@pytest.mark.parametrize(("dims", "along"), [((6, 300), 1), ((6, 20), 1), ((300, 300), 0), ((1, 300), 1)])
+def test_only_long_rows_are_normalised_in_place(dims, along):
+    assert may_overwrite(optimised(softmax(dims, along)).entry.root.op, 0, 0) == (dims == (6, 300))
+
+
+def test_rows_normalised_in_place_are_right():
+    rows = softmax((40, 300), 1).replace("ROOT", "").replace("parameter(0)", DOT.format("a", "w"))
+    assert_matches_reference(f"""
+        a = f32[40,9] parameter(0)
+        w = f32[9,300] parameter(1)
+        v = f32[300,300] parameter(2)
+        {rows}
+        ROOT z = f32[40,300] {DOT.format("y", "v")}
+    """)

@@ -15,7 +15,6 @@ from hilo.targets.cuda.dots import Dot, accumulate, factor, zeros
 from hilo.targets.cuda.elementwise import conversion, literal
 from hilo.targets.cuda.scope import Scope
 from hilo.targets.cuda.source import Value, masks_of, union
-from hilo.targets.cuda.tiling import combiner
 
 
 class Softmax(NamedTuple):
@@ -44,7 +43,7 @@ def find_softmax(dot: Dot) -> Softmax | None:
 
     def fold_of(values: Term, op: ops.Binary, within: Term) -> Term | None:
         folds = (x for x in walk([within]) if isinstance(x.op, Fold) and set(x.op.loops) == keys)
-        return next((x for x in folds if x.args[0] is values and combiner(x) == op), None)
+        return next((x for x in folds if x.args[0] is values and x.op.combiner == op), None)
 
     peak, total = fold_of(scores, ops.Maximum(), shift), fold_of(grown, ops.Add(), scale)
     if peak and total and keys.isdisjoint(shift.variables | scale.variables):

@@ -14,7 +14,7 @@ from hilo.targets.cuda.dots import as_dot, emit_dot
 from hilo.targets.cuda.elementwise import literal, type_name
 from hilo.targets.cuda.scope import Scope
 from hilo.targets.cuda.source import Axis, Function, Value, masks_of, union
-from hilo.targets.cuda.tiling import Tiling, combiner
+from hilo.targets.cuda.tiling import Tiling
 
 
 def emit_fold(scope: Scope, fold: Term) -> Sequence[Value]:
@@ -23,7 +23,7 @@ def emit_fold(scope: Scope, fold: Term) -> Sequence[Value]:
         return [emit_online_softmax(scope, dot) or emit_dot(scope, dot)]
     if not tiling.inner:
         return _in_order(scope, fold, tiling)
-    return _with_identity(scope, fold, tiling) if combiner(fold) else _with_flags(scope, fold, tiling)
+    return _with_identity(scope, fold, tiling) if fold.op.combiner else _with_flags(scope, fold, tiling)
 
 
 def _halves(fold: Term) -> tuple[Sequence[Term], Sequence[Term]]:
@@ -62,7 +62,7 @@ def _accumulators(scope: Scope, fold: Term, tiling: Tiling, starts: Sequence[Val
 
 
 def _with_identity(scope: Scope, fold: Term, tiling: Tiling) -> list[Value]:
-    code, op, (value, initial) = scope.code, combiner(fold), fold.args
+    code, op, (value, initial) = scope.code, fold.op.combiner, fold.args
     assert op
     identity, kept = code.let("c", literal(op.identity(fold.dtype), fold.dtype)), scope.axes_of(fold.variables)
     totals, rank = _accumulators(scope, fold, tiling, [identity] * (tiling.tiles != 1))

@@ -1,11 +1,11 @@
 """Choosing how a nest's loops are cut into tiles, and which tiles go to separate programs."""
 
 from hilo.hlo.dims import tuning_size
-from hilo.kernel.nest import Nest, typical
+from hilo.kernel.nest import Nest, count, typical
 from hilo.kernel.product import by_stride
 from hilo.targets.cuda.machine import Gpu
 from hilo.targets.cuda.product_plans import product_plans
-from hilo.targets.cuda.tiling import Plan, Tiling, count, covering, is_dense_along, largest_load, runs_in_order
+from hilo.targets.cuda.tiling import Plan, Tiling, covering, is_dense_along, largest_load, runs_in_order
 
 _LONGEST_KEPT_ROW = 8192
 """A row this long stays in registers, so that chained reductions read it once."""

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from hilo.hlo.dims import Variable, ceil_div, product, tuning_size
 from hilo.hlo.dtypes import DType
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Factor, by_stride, contractions, factors
 from hilo.kernel.terms import Load, Term, walk
 from hilo.passes.fusion.attention import WIDEST_HEAD
 from hilo.targets.cuda.machine import Gpu
-from hilo.targets.cuda.tiling import SMALLEST_DOT, Plan, Tiling, count, largest_load
+from hilo.targets.cuda.tiling import SMALLEST_DOT, Plan, Tiling, largest_load
 
 _THIN, _VARIANTS = 4, 3
 _SIDES = [(m, n) for m in (128, 64, 32, 16) for n in (2 * m, m, m // 2) if n >= SMALLEST_DOT]

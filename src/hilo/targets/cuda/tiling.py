@@ -2,25 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, ceil_div, product
 from hilo.hlo.indexing import delinearize, stride_along
-from hilo.kernel.nest import typical
+from hilo.kernel.nest import count
 from hilo.kernel.product import by_stride
-from hilo.kernel.terms import Load, Slot, Term, walk
+from hilo.kernel.terms import Load, Term, walk
 
 SMALLEST_DOT = 16
 """No side of a `tl.dot` is shorter."""
 
 _SHORT_FOLD = 64
-
-
-def count(loops: Iterable[Variable]) -> int:
-    return math.prod(map(typical, loops))
 
 
 def covering(size: int) -> int:
@@ -102,13 +97,6 @@ class Plan:
         return Tiling.of(by_stride(fold.op.loops, largest_load([fold])), max(self.room // lanes, 1))
 
 
-def combiner(fold: Term) -> ops.Binary | None:
-    """The one op that a fold combines with, if its operands may come in any order."""
-    step, *others = fold.op.update
-    is_plain = not others and isinstance(step.op, ops.Binary) and {x.op for x in step.args} == {Slot(0), Slot(1)}
-    return step.op if is_plain and step.op.identity(fold.dtype) is not None else None
-
-
 def largest_load(roots: Sequence[Term]) -> Term:
     loads = (term for term in walk(roots) if isinstance(term.op, Load))
     return max(loads, key=lambda load: count(load.variables), default=roots[0])
@@ -124,5 +112,5 @@ def runs_in_order(fold: Term) -> bool:
     if not isinstance(product(v.extent for v in loops), int) or count(loops) > _SHORT_FOLD:
         return False
     is_row = len(loops) == 1 and is_dense_along(load, loops) and not is_dense_along(load, fold.variables)
-    rounds_each_step = fold.dtype is not fold.dtype.accumulator and isinstance(combiner(fold), ops.Add | ops.Multiply)
-    return not is_row or rounds_each_step or not combiner(fold)
+    rounds_each_step = fold.dtype is not fold.dtype.accumulator and isinstance(fold.op.combiner, ops.Add | ops.Multiply)
+    return not is_row or rounds_each_step or not fold.op.combiner

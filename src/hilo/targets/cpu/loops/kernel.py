@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hilo.hlo.dims import Dim, Variable, variable
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.partition import Partition
 from hilo.kernel.rewriting import bind, renamed_loops
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.loops.emitter import emit_nest
 from hilo.targets.cpu.loops.streaming import with_streaming
 from hilo.targets.cpu.loops.unrolling import unrolled
-from hilo.targets.cpu.loops.vectorize import Plan, Vectorizer, count
+from hilo.targets.cpu.loops.vectorize import Plan, Vectorizer
 
 TASK_CYCLES = 3000
 """The least work that is worth handing to another thread."""

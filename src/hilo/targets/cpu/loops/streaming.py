@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from hilo.hlo.dims import Variable, tuning_size, variables_of
-from hilo.kernel.nest import Nest, typical
+from hilo.kernel.nest import Nest, count, typical
 from hilo.kernel.terms import Fold, Load, Store, Term, walk
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.loops.accesses import address, lane_stride
-from hilo.targets.cpu.loops.vectorize import Plan, Prefetch, count
+from hilo.targets.cpu.loops.vectorize import Plan, Prefetch
 from hilo.targets.cpu.machine import LINE_BYTES
 
 _SMALLEST = 16 << 10

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
 from hilo.hlo.dims import Dim, Variable
-from hilo.kernel.nest import Nest, typical
+from hilo.kernel.nest import Nest, count, typical
 from hilo.kernel.terms import Fold, Inside, Load, Store, Term, is_plain_load, walk
 from hilo.targets.cpu import costs
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
@@ -47,10 +47,6 @@ class Plan:
     prefetched: tuple[Prefetch, ...] = ()
     uncached: frozenset[Hashable] = frozenset()
     """The memories that are stored to past the caches."""
-
-
-def count(variables: Iterable[Variable]) -> int:
-    return math.prod(map(typical, variables))
 
 
 class Vectorizer:

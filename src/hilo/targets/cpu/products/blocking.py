@@ -4,9 +4,8 @@ import math
 from dataclasses import dataclass
 
 from hilo.hlo.dims import Dim, tuning_size
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.partition import Partition
-from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.products.plan import FEW_ROWS, Product
 
 _ROW_BLOCK = 48

@@ -8,7 +8,7 @@ Each multiplication prefetches what the one after it will read.
 from hilo.hlo.dims import Dim, Variable, ceil_div, concrete, maximum, minimum, product, variable
 from hilo.hlo.indexing import delinearize
 from hilo.kernel import terms
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Span, offsets_in
 from hilo.kernel.rewriting import bind, renamed_loops, swap
 from hilo.kernel.terms import Load
@@ -16,7 +16,6 @@ from hilo.targets.cpu.code.frame import Frame, Stream
 from hilo.targets.cpu.code.llvm import I64, Value
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.loops.emitter import emit_nest
-from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.products.attention import Scores, scores_product
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.multiplier import ALWAYS, FRESH, NEVER, Copies, Matrix, Multiplier, Section

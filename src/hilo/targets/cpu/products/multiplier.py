@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hilo.hlo.dims import Dim, Variable, ceil_div, exact_quotient, most, product, tuning_size, variable
 from hilo.hlo.indexing import linearize
 from hilo.kernel import terms
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Cover, Factor, Span, first_offset, offsets_in
 from hilo.kernel.rewriting import bind
 from hilo.kernel.terms import Inside, Load, Term, walk
@@ -21,7 +21,6 @@ from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.elements.elementwise import memory_element
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, address, lane_stride
 from hilo.targets.cpu.loops.emitter import emit_nest
-from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.plan import Product
 from hilo.targets.cpu.products.tile import Operands, multiply_tile

@@ -10,14 +10,13 @@ from functools import cached_property
 from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, ceil_div, product, tuning_size
 from hilo.hlo.dtypes import DType
-from hilo.kernel.nest import Nest
+from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Factor, by_stride, contractions, factors, first_offset, runs
 from hilo.kernel.terms import Fold, Load, Term, is_plain_load, walk
 from hilo.targets.cpu import costs
 from hilo.targets.cpu.code.llvm import Type
 from hilo.targets.cpu.elements.elementwise import memory_element
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
-from hilo.targets.cpu.loops.vectorize import count
 from hilo.targets.cpu.machine import Machine
 from hilo.targets.cpu.products.tile import PANEL_BYTES, Tile
 
