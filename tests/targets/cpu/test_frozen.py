@@ -48,3 +48,9 @@ def test_other_convolutions_put_channels_last(options):
     layers = torch.nn.Sequential(torch.nn.Conv2d(3, 32, 3), torch.nn.ReLU(), torch.nn.Conv2d(32, 64, **options))
     convolutions = [x for x in compiled_like_eager(layers, 2, 3, 17, 19) if isinstance(x.op, ops.Convolution)]
     assert [node.shape.layout.minor_to_major[0] for node in convolutions] == [1, 1]
+
+
+def test_two_square_layers_fused_around_a_norm_each_sum_over_all_their_inputs():
+    """The first sum and the second layer's columns are then one variable, which the packing splits in two."""
+    layers = torch.nn.Linear(128, 128), torch.nn.LayerNorm(128), torch.nn.Linear(128, 128)
+    compiled_like_eager(torch.nn.Sequential(*layers), 5, 128)

@@ -47,8 +47,10 @@ class Scores:
 
     def __init__(self, multiplier: Multiplier, outer: Product, values: Mapping[Variable, Dim], rows: Span) -> None:
         self.multiplier, self.code, self.plan = multiplier, multiplier.code, multiplier.plan
-        self.outer, self.values, self.rows = outer, values, rows
-        self.section = Section(values, self.plan.depth)
+        self.outer, self.rows = outer, rows
+        # The inner sum may run over a variable that the kernel has a loop of too.
+        self.values = {v: value for v, value in values.items() if v not in self.plan.depth}
+        self.section = Section(self.values, self.plan.depth)
 
     def wishes(self, scope: Scope, keys_are_new: Value) -> list[Wish]:
         """For what the task of `scope` will read first."""
