@@ -42,7 +42,7 @@ def fault(seed, only):
         with mock.patch("hilo.targets.cpu.target.host", return_value=machine.AVX2 if is_narrowed else machine.host()):
             assert_agrees(kind, module, compile_guarded(module), size, special)
     except Exception:
-        return f"with n = {size}{', for AVX2' * is_narrowed}\n{traceback.format_exc(limit=-3)}"
+        return f"with n = {size}{', for AVX2' * is_narrowed}\n{traceback.format_exc(limit=-12)}"
     return None
 
 

@@ -91,7 +91,11 @@ class Nest:
         while pair := next(nest._mergeable(), None):
             outer, inner = pair
             merged = variable(f"{outer}{inner}", outer.extent * inner.extent)
-            nest = nest._renamed({outer: 0, inner: merged}, {outer: [], inner: [merged]})
+            # It takes the place of the inner loop, unless that lies outside a loop that decides its length.
+            place = inner
+            if not nest.bounding.isdisjoint(variables_of(outer.extent)) and outer in nest.loops:
+                place = max(pair, key=nest.loops.index)
+            nest = nest._renamed({outer: 0, inner: merged}, {outer: [], inner: [], place: [merged]})
         return nest
 
     def _renamed(self, values: Bindings, loops: dict[Variable, Sequence[Variable]]) -> Nest:
