@@ -8,13 +8,6 @@ from torch import Tensor, fx
 from hilo.errors import ArgumentError
 from hilo.passes.collector import collector_paused
 
-# With torch and a model in memory, one full collection takes longer than all these imports, which would set it off.
-with collector_paused():
-    from hilo.frontends.torch import private
-    from hilo.frontends.torch.distributed.dtensor import has_dtensors
-    from hilo.frontends.torch.dynamo.compiled import CompiledGraph
-    from hilo.frontends.torch.dynamo.graph import Graph
-
 
 @collector_paused()
 def compile_graph(
@@ -25,6 +18,12 @@ def compile_graph(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """The one option is `freeze`, a promise that parameters and buffers no longer change. `mode` changes nothing."""
+    # Imported with the collector paused: with torch and a model in memory, its searches take longer than the imports.
+    from hilo.frontends.torch import private
+    from hilo.frontends.torch.distributed.dtensor import has_dtensors
+    from hilo.frontends.torch.dynamo.compiled import CompiledGraph
+    from hilo.frontends.torch.dynamo.graph import Graph
+
     if unknown := set(options or ()) - {"freeze"}:
         raise ArgumentError(f"hilo has no option {min(unknown)!r}.", hint="Its one option is 'freeze'.")
     freeze = (options or {}).get("freeze", False)
