@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from hilo.hlo import ops
@@ -79,6 +79,17 @@ def transform(
 def rewrite_module(module: Module, rule: Rule) -> Module:
     """Apply `rule` once to each instruction of each computation."""
     return transform(module, lambda computation: rewrite(computation, rule))
+
+
+@dataclass(frozen=True)
+class RulePass:
+    """A pass that is one rule."""
+
+    name: str
+    rule: Rule
+
+    def __call__(self, module: Module) -> Module:
+        return rewrite_module(module, self.rule)
 
 
 def with_entry(module: Module, entry: Computation) -> Module:

@@ -9,17 +9,10 @@ import math
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dims import Dim, ceil_div
-from hilo.hlo.module import Instruction, Module
-from hilo.passes.rewrite import rewrite_module
+from hilo.hlo.module import Instruction
+from hilo.passes.rewrite import RulePass
 
 _MOST_PHASES = 16
-
-
-class SplitTransposedConvolutions:
-    name = "split-phases"
-
-    def __call__(self, module: Module) -> Module:
-        return rewrite_module(module, _rewrite)
 
 
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
@@ -57,3 +50,6 @@ def _phase(b: Builder, node: Instruction, phase: tuple[int, ...], counts: list[D
         sizes = dict(zip(labels.output_spatial, counts))
         return b.full([sizes.get(d, size) for d, size in enumerate(node.shape.dims)], 0, op.dtype)
     return b.emit(op.clone(window=tuple(window)), x, kernel)
+
+
+SPLIT_PHASES = RulePass("split-phases", _rewrite)

@@ -175,3 +175,14 @@ def test_wide_depthwise_convolutions(labels, x, w, size):
         ROOT y = f32[{x}] convolution(x, w), dim_labels={labels}, feature_group_count=24,
             window={{size={size}x{size} pad={size // 2}_{size // 2}x{size // 2}_{size // 2}}}
     """)
+
+
+@pytest.mark.parametrize(("rows", "dtype", "tolerance"), [(1, "f32", 1e-5), (3, "f32", 1e-5), (2, "bf16", 1e-2)])
+def test_a_vector_times_a_large_matrix_goes_by_bands(rows, dtype, tolerance):
+    text = f"""
+        x = {dtype}[{rows},800] parameter(0)
+        w = {dtype}[800,700] parameter(1)
+        ROOT y = {dtype}[{rows},700] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+    """
+    assert len(kernels_of(text)) == 2
+    assert_matches_reference(text, tolerance=tolerance)

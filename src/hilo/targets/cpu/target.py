@@ -20,11 +20,12 @@ class CpuTarget:
     @property
     def lowering_passes(self) -> Sequence[Pass]:
         from hilo.passes.fold import FoldConstants
-        from hilo.passes.transposed_convolutions import SplitTransposedConvolutions
-        from hilo.targets.cpu.rewrites.long_reductions import SplitLongReductions
-        from hilo.targets.cpu.rewrites.winograd import Winograd
+        from hilo.passes.transposed_convolutions import SPLIT_PHASES
+        from hilo.targets.cpu.rewrites.long_reductions import SPLIT_LONG_REDUCTIONS
+        from hilo.targets.cpu.rewrites.thin_products import SPLIT_THIN_PRODUCTS
+        from hilo.targets.cpu.rewrites.winograd import WINOGRAD
 
-        return SplitTransposedConvolutions(), FoldConstants(), Winograd(), SplitLongReductions()
+        return SPLIT_PHASES, FoldConstants(), WINOGRAD, SPLIT_THIN_PRODUCTS, SPLIT_LONG_REDUCTIONS
 
     @property
     def passes_after_fusion(self) -> Sequence[Pass]:

@@ -9,7 +9,7 @@ from hilo.errors import UnsupportedError
 from hilo.hlo import ops
 from hilo.hlo.module import Instruction
 from hilo.passes.target import LayoutPreference, Pass
-from hilo.passes.transposed_convolutions import SplitTransposedConvolutions
+from hilo.passes.transposed_convolutions import SPLIT_PHASES
 from hilo.targets.cuda.aligned_products import AlignProducts
 from hilo.targets.cuda.kernels import Kernel
 from hilo.targets.cuda.launches import Emitter, generated_instructions
@@ -38,7 +38,7 @@ class CudaTarget:
     @property
     def lowering_passes(self) -> Sequence[Pass]:
         return (
-            SplitTransposedConvolutions(),
+            SPLIT_PHASES,
             RoundProducts(),
             RecomputeScores(),
             AlignProducts(),

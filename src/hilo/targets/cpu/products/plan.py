@@ -20,7 +20,7 @@ from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
 from hilo.targets.cpu.machine import Machine
 from hilo.targets.cpu.products.tile import PANEL_BYTES, Tile
 
-THIN = 4
+THIN = 3
 """A product with no more rows or columns than this is bound by memory, and runs as plain loops."""
 
 FEW_ROWS = 384

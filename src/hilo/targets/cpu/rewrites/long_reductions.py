@@ -3,20 +3,13 @@
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dims import tuning_size
-from hilo.hlo.module import Instruction, Module
-from hilo.passes.rewrite import rewrite_module
+from hilo.hlo.module import Instruction
+from hilo.passes.rewrite import RulePass
 from hilo.passes.split_reductions import can_split, reduce_in_parts
 
 _LONG = 1 << 17
 _FEW_RESULTS = 32
 _PARTS = range(64, 7, -1)
-
-
-class SplitLongReductions:
-    name = "split-reductions"
-
-    def __call__(self, module: Module) -> Module:
-        return rewrite_module(module, _rewrite)
 
 
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
@@ -32,3 +25,6 @@ def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
     size = x.dims[outermost]
     parts = next((n for n in _PARTS if size % n == 0), min(tuning_size(size), max(_PARTS)))
     return reduce_in_parts(b, node, outermost, parts)
+
+
+SPLIT_LONG_REDUCTIONS = RulePass("split-reductions", _rewrite)

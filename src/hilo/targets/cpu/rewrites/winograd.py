@@ -17,9 +17,9 @@ from hilo.hlo.builder import Builder
 from hilo.hlo.dims import ceil_div, tuning_size
 from hilo.hlo.dtypes import DType
 from hilo.hlo.literal import Literal
-from hilo.hlo.module import Instruction, Module
+from hilo.hlo.module import Instruction
 from hilo.hlo.op import inverse
-from hilo.passes.rewrite import rewrite_module
+from hilo.passes.rewrite import RulePass
 
 _MAGNITUDES = {2: (1.0,), 4: (0.625, 1.5)}
 """The points p for each m. Magnitudes near 1, exact in binary, keep rounding errors small."""
@@ -29,13 +29,6 @@ _FETCH, _TRANSFORM = 11, 160
 """Relative to one multiplication: streaming a weight from memory, and transforming an element."""
 
 Line = Sequence[Instruction]
-
-
-class Winograd:
-    name = "winograd"
-
-    def __call__(self, module: Module) -> Module:
-        return rewrite_module(module, _rewrite)
 
 
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
@@ -147,3 +140,6 @@ def _both_ways(transform: Callable[[Line], Line], square: Sequence[Line]) -> lis
 
 def _stacked(b: Builder, planes: Line) -> Instruction:
     return b.concatenate([b.reshape(x, (1, *x.shape.dims[-4:])) for x in planes], 0)
+
+
+WINOGRAD = RulePass("winograd", _rewrite)
