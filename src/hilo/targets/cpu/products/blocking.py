@@ -40,6 +40,7 @@ class Blocking:
     def of(plan: Product, nest: Nest) -> "Blocking":
         cache, size = plan.machine.cache_bytes, plan.tile.dtype.size
         depth_bytes = count(plan.depth) * size
+        quarter = cache // 4 // (plan.panel_width * size)  # The depth of a panel that takes a quarter of the cache.
 
         def sections_of(depth: int) -> Partition:
             return Partition.of(plan.depth, depth, {plan.depth[-1]: plan.machine.lanes(size)})
@@ -49,15 +50,12 @@ class Blocking:
             wanted = _ROW_BLOCK // (2 if 3 * _ROW_BLOCK * depth_bytes > cache // 4 else 1)
             return Blocking(_height(plan, nest, wanted, _START), Partition(), 1)
         if _should_rows_lead(plan):
-            sections = sections_of(cache // 4 // (plan.panel_width * size))
+            sections = sections_of(quarter)
             return Blocking(_height(plan, nest, _ROW_BLOCK, _START), sections, sections.count, rows_lead=True)
         if plan.panel_streams:
-            sections = sections_of(
-                cache // 4 // (plan.panel_width * size) if plan.panel_lies_ready else _STREAMED_DEPTH
-            )
+            sections = sections_of(quarter if plan.panel_lies_ready else _STREAMED_DEPTH)
             return Blocking(_height(plan, nest, FEW_ROWS, _FRESH_PANEL), sections, 1)
-        share = 8 if plan.along_sum else 2 if plan.rows_lie_ready else 4
-        sections = sections_of(cache // share // (plan.panel_width * size))
+        sections = sections_of(quarter // 2 if plan.along_sum else 2 * quarter if plan.rows_lie_ready else quarter)
         if tuning_size(sections.count) <= 1:
             return Blocking(_height(plan, nest, _ROW_BLOCK, _START), sections, 1)
         if depth_bytes * plan.panel_width <= _KEPT_BYTES and isinstance(sections.count, int):
