@@ -125,6 +125,17 @@ def test_only_an_operand_read_in_step_may_be_overwritten(use, expected):
     assert may_overwrite(root.op, 0, 0) == expected
 
 
+def test_a_reduction_of_several_arrays_overwrites_nothing():
+    nodes = optimised("""
+        both { a = f32[] parameter(0)  b = f32[] parameter(1)  c = f32[] parameter(2)  d = f32[] parameter(3)
+            x = add(a, c)  y = maximum(b, d)  ROOT z = tuple(x, y) }
+        ENTRY main { x = f32[9,9] parameter(0)  zero = f32[] constant(0)
+            ROOT y = reduce(x, x, zero, zero), dimensions={1}, to_apply=both }
+    """).entry.instructions
+    [fusion] = (node.op for node in nodes if isinstance(node.op, ops.Fusion))
+    assert not may_overwrite(fusion, 0, 1)
+
+
 def test_a_kept_value_that_only_a_short_reduction_reads():
     text = """
         x = f32[2,3,40] parameter(0)

@@ -13,9 +13,10 @@ def may_overwrite(fusion: ops.Fusion, operand: int, result: int) -> bool:
     """Whether each element of the operand is last read in the round that writes the same place in the result."""
     body = fusion.calls
     results = body.root.operands if isinstance(body.root.op, ops.Tuple) else [body.root]
-    lead, source, target = results[-1], body.parameters[operand], results[result]
+    lead = results[-1]
     if lead.shape.is_tuple or isinstance(lead.op, (*IN_PLACE, ops.Concatenate)):
         return False
+    source, target = body.parameters[operand], results[result]
     if source.shape.dtype.size != target.shape.dtype.size:
         return False
     # What reaches the leading result through these ops alone is visited at that result's own place in memory.
