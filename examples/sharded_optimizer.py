@@ -45,7 +45,7 @@ def main():
     for step in range(101):
         x = torch.randn(64, 16).to(device)
         with hilo.step():
-            loss = F.mse_loss(model(x), x.sum(1, keepdim=True).sin())
+            loss = F.mse_loss(model(x), x.sin().sum(1, keepdim=True))
             loss.backward()
             optimizer.step()
         if step % 20 == 0 and dist.get_rank() == 0:

@@ -16,6 +16,17 @@ class Case(NamedTuple):
     sizes: tuple = ()
 
 
+def projections(*widths):
+    lines = ["x = bf16[20,40] parameter(0)"]
+    for k, width in enumerate(widths):
+        lines += [
+            f"w{k} = bf16[{width},40] parameter({k + 1})",
+            f"y{k} = bf16[20,{width}] dot(x, w{k}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}",
+            f"b{k} = opt-barrier(y{k})",
+        ]
+    return "\n".join([*lines, f"ROOT r = tuple({', '.join(f'b{k}' for k in range(len(widths)))})"])
+
+
 def scatter(dtype, combine, rows=9):
     return f"""
         combine {{
@@ -164,6 +175,10 @@ CASES = {
     "attention of any size": Case(
         attention("b", "q", "k", 32), "attention", 1e-4, each("bqk", (1, 1, 1), (2, 20, 150), (1, 3, 0))
     ),
+    "gelu of a scalar": Case(
+        "x = f32[] parameter(0)  one = f32[] constant(1)  e = erf(x)  ROOT y = add(e, one)", "loop"
+    ),
+    "siblings": Case(projections(48, 16, 20), "siblings", 1e-2),
     "scatter add": Case(scatter("f32", "add(a, b)"), "scatter"),
     "bf16 scatter add": Case(scatter("bf16", "add(a, b)"), "scatter", 3e-2),
     "scatter max": Case(scatter("f32", "maximum(a, b)"), "scatter", 0),

@@ -116,6 +116,8 @@ class FakeGpu:
         patch.setattr(torch, "empty", partial(self._empty, torch.empty))
         patch.setattr(torch, "as_tensor", self._as_tensor)
         patch.setattr(device, "Driver", partial(Driver, library=library))
+        patch.setattr(device, "_TIMED_RUNS", 1)
+        patch.setattr(device, "_TIMED_ROUNDS", 1)
         patch.setattr(jit, "compiled", self._compiled)
         for name, bind in LIBRARY_CALLS.items():
             patch.setitem(LIBRARY_CALLS, name, lambda *arrays, bind=bind: partial(self._call_library, bind(*arrays)))

@@ -21,6 +21,7 @@ def reduce_in_parts(b: Builder, node: Instruction, cut: int, parts: int, keep_ap
     assert isinstance(node.op, ops.Reduce) and isinstance(op, ops.Binary)
     (x, initial), dtype, dimensions = node.operands, node.shape.dtype, node.op.dimensions
     dims, filler, working = x.shape.dims, op.identity(dtype), dtype.accumulator if isinstance(op, ops.Add) else dtype
+    assert filler is not None
     length = ceil_div(dims[cut], parts)
     padding = [ops.Padding(high=(parts * length - size) * (d == cut)) for d, size in enumerate(dims)]
     shares = b.reshape(b.pad(b.convert(x, working), filler, padding), (*dims[:cut], parts, length, *dims[cut + 1 :]))

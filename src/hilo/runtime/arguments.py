@@ -18,6 +18,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 _TYPE_CODE_OFFSET = 20  # In a DLTensor: after the data pointer, the device and the rank.
 _DL_UINT, _DL_BFLOAT = 1, 4
+_DL_CPU, _DL_CUDA = 1, 2
 
 
 def input_names(module: Module) -> tuple[str, ...]:
@@ -69,10 +70,11 @@ def _as_array(value: Any, shape: Shape, name: str) -> Array:
 
 
 class _Export:
-    """A DLPack export that presents bf16, which NumPy refuses, as u16."""
+    """A DLPack export, in the host's memory, that presents bf16, which NumPy refuses, as u16."""
 
     def __init__(self, value: Any) -> None:
-        self._capsule = value.__dlpack__()
+        is_on_gpu = hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] == _DL_CUDA
+        self._capsule = value.__dlpack__(dl_device=(_DL_CPU, 0), copy=True) if is_on_gpu else value.__dlpack__()
         code = ctypes.c_uint8.from_address(_capsule_pointer(self._capsule, b"dltensor") + _TYPE_CODE_OFFSET)
         self.is_bf16 = code.value == _DL_BFLOAT
         if self.is_bf16:

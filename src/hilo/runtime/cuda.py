@@ -56,7 +56,7 @@ class Services:
 
     def __init__(self, host: Host) -> None:
         self._host = host
-        self._begun: dict[int, Callable[[], Sequence[Tensor]]] = {}
+        self._begun: dict[int, Callable[[], list[Tensor]]] = {}
         """Under the address of each ticket."""
 
     def on_host(self, node: Instruction, operands: Sequence[Array], results: Sequence[Array]) -> None:

@@ -15,7 +15,7 @@ from tests.support.cuda_programs import CASES
 
 pytestmark = needs_triton
 
-QUICK = ["transpose", "long argmax", "softmax", "convolution", "bf16 attention", "bf16 scatter add", "scatter in order"]
+QUICK = ["transpose", "long argmax", "softmax", "convolution", "bf16 attention", "bf16 scatter add", "siblings"]
 
 
 def command(*arguments, **environment):

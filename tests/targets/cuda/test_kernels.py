@@ -13,7 +13,7 @@ from hilo.targets.cuda.rounded_products import RoundProducts
 from hilo.targets.cuda.target import CudaTarget
 from tests.support.cpu import module_of, random_arguments
 from tests.support.cuda import assert_near, assert_runs_right, kernels_of, kinds_of, needs_device
-from tests.support.cuda_programs import CASES, scatter
+from tests.support.cuda_programs import CASES, projections, scatter
 from tests.support.passes import assert_same_values, sample_arguments, sample_sizes
 from tests.support.programs import attention, linear, softmax
 from tests.support.random_modules import LARGEST_N, random_module
@@ -139,22 +139,6 @@ def test_a_band_of_rows_shares_a_large_factor(monkeypatch):
     monkeypatch.setattr("hilo.targets.cuda.product_plans._CACHED_BYTES", 1)
     assert kernels_of(text, CudaTarget(gpu))[0].text != plain.text
     assert_runs_right(text)
-
-
-def projections(*widths):
-    lines = ["x = bf16[20,40] parameter(0)"]
-    for k, width in enumerate(widths):
-        lines += [
-            f"w{k} = bf16[{width},40] parameter({k + 1})",
-            f"y{k} = bf16[20,{width}] dot(x, w{k}), lhs_contracting_dims={{1}}, rhs_contracting_dims={{1}}",
-            f"b{k} = opt-barrier(y{k})",
-        ]
-    return "\n".join([*lines, f"ROOT r = tuple({', '.join(f'b{k}' for k in range(len(widths)))})"])
-
-
-def test_small_kernels_that_need_nothing_of_each_other_share_a_launch():
-    assert kinds_of(projections(48, 16, 20)) == ["siblings"]
-    assert_runs_right(projections(48, 16, 20), tolerance=1e-2)
 
 
 def test_large_kernels_and_those_that_write_results_stay_apart():

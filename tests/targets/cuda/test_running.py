@@ -151,6 +151,24 @@ def test_the_caller_cannot_capture_what_needs_the_host(device):
         captured_by_the_caller(device, lambda: doubled(np.ones(8, np.float32)))
 
 
+class OnGpu:
+    """Says that it is on a GPU even where none is."""
+
+    def __init__(self, tensor):
+        self._tensor = tensor
+
+    def __dlpack_device__(self):
+        return 2, 0
+
+    def __dlpack__(self, *, dl_device, copy):
+        return self._tensor.__dlpack__(dl_device=dl_device, copy=copy)
+
+
+def test_an_executable_takes_arrays_that_are_on_the_gpu(device):
+    x = on_gpu(8)
+    assert doubling(8)(OnGpu(x)).tolist() == (x + x).tolist()
+
+
 def test_a_loop_replays_its_body(device):
     executable = hilo.compile(hilo.load("examples/fibonacci.hlo"), "cuda")
     np.testing.assert_equal(executable(), hilo.compile(executable.module, "reference")())
@@ -225,6 +243,12 @@ def test_the_device_follows_torchs_tf32_settings(device, allowed):
     finally:
         torch.set_float32_matmul_precision(before)
     assert (gpu.tf32_dots, gpu.tf32_convolutions) == (allowed, not allowed)
+
+
+def test_a_kernel_that_needs_more_shared_memory_than_was_thought_loads_nothing_ahead(device):
+    build = device.build
+    device.build = lambda kernel, aligned: build(kernel, aligned) if kernel.stages == 1 else None
+    assert_runs_right(linear(20, 30, 40))
 
 
 def test_a_kernel_that_fits_no_way_is_an_error(device):

@@ -21,16 +21,16 @@ def test_the_fastest_variant_is_timed_once_and_remembered(device, monkeypatch):
     built, build = [], device.build
     device.name, device.times = "watched", lambda work: 1000 - device.timings
     device.build = lambda kernel, aligned: built.append(kernel.name) or build(kernel, aligned)
-    hilo.compile(module_of(linear(70, 20, 70)), "cuda")
+    hilo.compile(module_of(linear(40, 20, 40)), "cuda")
     assert len(built) == device.timings > 1
     cuda.current_shelf().built.clear()
-    assert_runs_right(linear(70, 20, 70))
+    assert_runs_right(linear(40, 20, 40))
     assert len(built) == device.timings + 1 == len(set(built)) + 1
 
 
 def test_with_no_room_for_timing_the_likeliest_variant_is_taken(device, fake_gpu):
     device.name, fake_gpu.room = "watched", 100
-    hilo.compile(module_of(linear(70, 20, 70)), "cuda")
+    hilo.compile(module_of(linear(40, 20, 40)), "cuda")
     assert device.timings == 0
 
 

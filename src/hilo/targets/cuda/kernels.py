@@ -101,6 +101,11 @@ def named_kernel(kind: str, kernel: Kernel) -> Kernel:
     return replace(kernel, name=name, text=kernel.text.replace(UNNAMED, name))
 
 
+def unpipelined(kernel: Kernel) -> Kernel:
+    kind = kernel.name.partition("_")[0]
+    return named_kernel(kind, replace(kernel, stages=1, text=kernel.text.replace(kernel.name, UNNAMED)))
+
+
 def _start_loads(scope: Scope, stores: list[Term]) -> None:
     """Those outside every fold whose places depend on no data."""
     for term in walk(stores, arguments=lambda x: () if isinstance(x.op, Fold | Load) else x.args):

@@ -1,7 +1,7 @@
 """Dots and convolutions as custom calls to cuBLASLt and cuDNN, where those are faster than a generated kernel."""
 
 import json
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -67,8 +67,7 @@ class CallLibraries:
     name = "call-libraries"
 
     def __call__(self, module: Module) -> Module:
-        offers: list[_Offer] = []
-        transform(module, lambda body: offers.extend(self._offers(body)) or body, within=CONTROL_FLOW)  # type: ignore[func-returns-value]
+        offers = [offer for computation in module.computations for offer in self._offers(computation)]
         if not offers:
             return module
         gains = self._gains(module, {_kind(offer.product): offer for offer in offers})
@@ -94,7 +93,7 @@ class CallLibraries:
         is_plain = lhs.is_float and lhs is rhs and not (has_own_precision and lhs is DType.F32)
         return is_plain and multiplications(node) >= LARGE_PRODUCT
 
-    def _gains(self, module: Module, offers: Mapping[Hashable, _Offer]) -> Counter[Hashable]:
+    def _gains(self, module: Module, offers: Mapping[Hashable, _Offer]) -> Mapping[Hashable, float]:
         """The time that the library would save on each kind of product."""
         trial = Fuse(self.gpu)(AssignLayouts(layout_preference)(module))
         sizes, rivals = {symbol.text: symbol.hint for symbol in module.symbols}, []
@@ -102,7 +101,7 @@ class CallLibraries:
             if isinstance(node.op, ops.Fusion):
                 kinds = [_kind(x) for x in node.op.calls.instructions if isinstance(x.op, ops.Contraction)]
                 rivals += [(kinds[0], node)] if len(kinds) == 1 and kinds[0] in offers else []
-        gains = Counter[Hashable]()
+        gains = defaultdict[Hashable, float](float)
         for (kind, fusion), own in zip(rivals, self.stopwatch.fusion_times([node for _, node in rivals], sizes)):
             node, _, call = offers[kind]
             has_epilogue = not all(

@@ -22,6 +22,7 @@ from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Instruction
 from hilo.reference.memory import address_of
 from hilo.targets.cuda.device import Copy, Device, Stream, Work
+from hilo.targets.cuda.kernels import Kernel
 from hilo.targets.cuda.launches import work_of
 from hilo.targets.cuda.library_calls import LIBRARY_CALLS, bind_library
 from hilo.targets.cuda.memory import Sizes, logical, physical_dims
@@ -107,23 +108,24 @@ class Binder:
         return [logical(view(self._address(x), self._size(x)), x.shape, self.sizes) for x in buffers]
 
     def _stretch(self, steps: Sequence[Step]) -> Stretch:
-        device, works, follows_kernel = self.toolbox.device, [], False
-        for step in steps:
-            if isinstance(step, Move):
-                copy = Copy(self._address(step.destination), self._address(step.source), self._size(step.source))
-                title, work, follows_kernel = "move", partial(device.copy, copy), False
-            elif isinstance(step, Launch) and isinstance(op := step.instruction.op, ops.CustomCall):
-                work = bind_library(op, self._tensors(step.operands + step.results))
-                title, follows_kernel = op.custom_call_target, False
-            else:
-                assert isinstance(step, Launch)
-                kernels = self.kernels[work_of(step.instruction)]
-                addresses = list(map(self._address, step.operands + step.results))
-                work = self.toolbox.bind(step.instruction, kernels, addresses, self.sizes, follows_kernel)
-                title, follows_kernel = " ".join(kernel.name for kernel in kernels), True
-            works.append((title, work))
-        is_one_launch = len(steps) == 1 and not (follows_kernel and kernels[1:])
-        return Stretch(device, works, is_one_launch)
+        kernels = list(map(self._kernels_of, steps))
+        works = [self._work(step, own, bool(before)) for step, own, before in zip(steps, kernels, [[], *kernels])]
+        return Stretch(self.toolbox.device, works, is_one_launch=len(steps) == 1 and len(kernels[0]) <= 1)
+
+    def _kernels_of(self, step: Step) -> list[Kernel]:
+        return self.kernels.get(work_of(step.instruction), []) if isinstance(step, Launch) else []
+
+    def _work(self, step: Step, kernels: Sequence[Kernel], follows_kernel: bool) -> tuple[str, Work]:
+        """With its title."""
+        if isinstance(step, Move):
+            copy = Copy(self._address(step.destination), self._address(step.source), self._size(step.source))
+            return "move", partial(self.toolbox.device.copy, copy)
+        assert isinstance(step, Launch)
+        node, buffers = step.instruction, step.operands + step.results
+        if isinstance(node.op, ops.CustomCall):
+            return node.op.custom_call_target, bind_library(node.op, self._tensors(buffers))
+        work = self.toolbox.bind(node, kernels, list(map(self._address, buffers)), self.sizes, follows_kernel)
+        return " ".join(kernel.name for kernel in kernels), work
 
     def _through_host(self, step: Step) -> Bound:
         match step:

@@ -15,7 +15,7 @@ from hilo.hlo.module import Instruction
 from hilo.hlo.shape import Shape
 from hilo.targets.cuda import jit, sort
 from hilo.targets.cuda.device import Device, Stream, Work
-from hilo.targets.cuda.kernels import Kernel
+from hilo.targets.cuda.kernels import Kernel, unpipelined
 from hilo.targets.cuda.launches import Emitter, Variants, shapes_of, work_of
 from hilo.targets.cuda.library_calls import bind_library
 from hilo.targets.cuda.memory import Sizes, empty, logical
@@ -61,8 +61,8 @@ class Toolbox:
             for key, node in distinct.items()
         }
         forms = {_form(x, sizes): x for stages in wanted.values() for variants in stages for x in variants}
-        new = [form for form in forms if form not in self._built]
-        self._built.update(zip(new, jit.side_by_side(lambda form: self.device.build(forms[form], form[1]), new)))
+        new = [(kernel, form) for form, kernel in forms.items() if form not in self._built]
+        jit.side_by_side(lambda job: self._function(*job), new)
         return {key: [self._best(x, distinct[key], sizes) for x in stages] for key, stages in wanted.items()}
 
     def bind(
@@ -109,20 +109,25 @@ class Toolbox:
 
     def _best(self, variants: Variants, node: Instruction, sizes: Sizes) -> Kernel:
         usable = [kernel for kernel in variants if self._built[_form(kernel, sizes)]]
-        if not usable:
-            raise _too_large(node.shape, node.source)
+        if not usable:  # Shared memory was underestimated, and a kernel needs the least if it loads nothing ahead.
+            usable = [unpipelined(variants[-1])]
+            if not self._function(usable[0], _form(usable[0], sizes)):
+                raise _too_large(node.shape, node.source)
         return min(usable, key=lambda kernel: self._kernel_time(kernel, node, sizes)) if usable[1:] else usable[0]
+
+    def _function(self, kernel: Kernel, form: _Form) -> Any:
+        if form not in self._built:
+            self._built[form] = self.device.build(kernel, form[1])
+        return self._built[form]
 
     def _launch(self, kernel: Kernel, addresses: Sequence[int], sizes: Sizes, follows_kernel: bool) -> Work:
         if not (programs := evaluate(kernel.programs, sizes)):
             return lambda stream: None
         pointers = [addresses[number] for number, _ in kernel.buffers]
-        if (form := _form(kernel, sizes, pointers)) not in self._built:
-            self._built[form] = self.device.build(kernel, form[1])
-        if programs > _MOST_PROGRAMS or not self._built[form]:
+        if programs > _MOST_PROGRAMS or not (function := self._function(kernel, _form(kernel, sizes, pointers))):
             raise _too_large(kernel.name, None)
         arguments = [*pointers, *(sizes[symbol.text] for symbol in kernel.symbols)]
-        return self.device.launcher(self._built[form], programs, arguments, follows_kernel)
+        return self.device.launcher(function, programs, arguments, follows_kernel)
 
     def _sort(
         self,
