@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import fx
+from torch import fx, nn
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.workloads import TinyGPT
@@ -80,6 +80,15 @@ def test_training_attention_never_stores_its_scores(monkeypatch, kind):
     assert (forward.count("tl.dot"), backward.count("tl.dot")) == (2, 8)
     assert (forward + backward).count("tl.max(") == (4 if mask is None else 0)  # Each kernel skips masked tiles.
     assert max(program.temporary_bytes for program in programs[-2:]) < 2 * 150 * 150 * x.itemsize
+
+
+def test_a_norm_between_two_square_layers_trains():
+    """It has attention's form, and all its sums have one length, so they share a loop variable."""
+    model = nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.Linear(32, 32)).to(WHERE)
+    x = torch.randn(32, 32, device=WHERE)
+    losses = [(function(x) * x).sum() for function in (compiled(model), model)]
+    assert_close(*losses)
+    assert_close(*(torch.autograd.grad(loss, model[0].weight)[0] for loss in losses))
 
 
 def test_an_index_out_of_range_is_eagers_error():
