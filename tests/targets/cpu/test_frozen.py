@@ -27,7 +27,15 @@ def compiled_like_eager(layer, *dims):
 
 @pytest.mark.parametrize(
     ("rows", "inputs", "outputs", "is_packed"),
-    [(32, 700, 192, True), (500, 100, 96, True), (7, 33, 32, True), (2, 64, 64, False), (32, 64, 50, False)],
+    [
+        (32, 700, 192, True),
+        (500, 100, 96, True),
+        (7, 33, 32, True),
+        (2, 64, 64, False),
+        (32, 64, 50, False),
+        (20, 1500, 1001, True),
+        (700, 24, 80, True),
+    ],
 )
 def test_linear_weights_are_packed_where_panels_fit(rows, inputs, outputs, is_packed):
     nodes = compiled_like_eager(torch.nn.Linear(inputs, outputs), rows, inputs)

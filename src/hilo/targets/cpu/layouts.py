@@ -48,13 +48,13 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
 
 
 def _panels(node: Instruction, summed: Sequence[int], columns: int, machine: Machine) -> Layout | None:
-    """Tiles of the whole sum by one panel's width, for a second operand that is constant and divides into those."""
+    """Tiles of the whole sum by one panel's width, for a second operand that is constant. The last may be padded."""
     weights = node.operands[1]
     if not isinstance(weights.op, ops.Constant) or weights.shape.dtype not in (DType.F32, DType.F64):
         return None
     dims, size = weights.op.literal.array.shape, weights.shape.dtype.size
-    widths = (PANEL_BYTES // size * quarters // 4 for quarters in (4, 3, 2))
-    fitting = [n for n in widths if dims[columns] % n == 0]
+    widths = [PANEL_BYTES // size * quarters // 4 for quarters in (4, 3, 2)]
+    fitting = [n for n in widths if dims[columns] % n == 0] or widths[:1] * (dims[columns] > widths[0])
     if not fitting or 0 in dims or (rows := tuning_size(node.shape.count) // dims[columns]) <= THIN:
         return None
     width = fitting[0]

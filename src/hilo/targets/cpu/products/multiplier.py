@@ -126,7 +126,8 @@ class Multiplier:
         return copy
 
     def in_place(self, scope: Scope, factor: Factor, section: Section, span: Span) -> Matrix:
-        cover, strides = span.cover([]), self.plan.strides(factor)
+        plan, cover = self.plan, span.cover([])
+        strides = (1, plan.panel_width) if factor is plan.panel and not plan.along_sum else plan.strides(factor)
         assert strides
         block = bind([factor.term], {**section.values, **cover.values})
         (corner,) = bind(block, dict.fromkeys((*cover.loops, *section.depth), 0))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim, Variable, ceil_div, product, tuning_size
+from hilo.hlo.dims import Dim, Variable, ceil_div, product, substitute, tuning_size, variable
 from hilo.hlo.dtypes import DType
 from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Factor, by_stride, contractions, factors, first_offset, runs
@@ -69,6 +69,8 @@ class Product:
     @cached_property
     def panel_width(self) -> int:
         widest, columns = PANEL_BYTES // self.fold.dtype.size, self.column_count
+        if self._has_padded_panels:
+            return widest
         has_few_rows = count(self.rows.loops) < FEW_ROWS // 2
         if contractions([self.rows.term]) or not (self.rows_lie_ready or self.panel_streams or has_few_rows):
             widest = min(widest * _WIDER, widest * math.ceil(tuning_size(columns) / widest))
@@ -106,14 +108,25 @@ class Product:
         if self.along_sum:
             return self._lies_along_sum(self.panel)
         is_dense = self.strides(self.panel) == (1, self.panel_width) and self.column_count == self.panel_width
-        return is_dense and isinstance(self.panel.term.op, Load)
+        return self._has_padded_panels or (is_dense and isinstance(self.panel.term.op, Load))
+
+    @cached_property
+    def _has_padded_panels(self) -> bool:
+        """Whether the columns lie in tiles of the usual width, which does not divide them."""
+        width, load, (v, *others) = PANEL_BYTES // self.fold.dtype.size, self.panel.term, self.panel.loops
+        if self.along_sum or others or not is_plain_load(load) or lane_stride(load.op.dim, v) is not None:
+            return False
+        within = variable("within", width)
+        offset = substitute(load.op.dim, {v: variable("tile", ceil_div(v.extent, width)) * width + within})
+        strides = lane_stride(offset, within), lane_stride(offset, self.depth[-1])
+        return strides == (1, width) and len([*runs(self.depth, [offset])]) == 1
 
     @cached_property
     def panel_streams(self) -> bool:
         """Whether few rows pass over a panel that comes from memory a line of columns at a time."""
         strides = self.strides(self.panel)
         is_large = self.is_far(self.panel.term) and count(self.rows.loops) <= FEW_ROWS
-        return bool(strides and strides[0] == 1 and is_large and not self.along_sum)
+        return is_large and not self.along_sum and (self._has_padded_panels or bool(strides and strides[0] == 1))
 
     @cached_property
     def reduces_rows(self) -> bool:
