@@ -42,6 +42,7 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
     if kind.lanes == 1 or stride == 1:
         pointer = address(frame, scope, term)
     else:
+        assert isinstance(stride, int)
         pointer, places, mask = _spread(frame, scope, term, stride, mask)
         wide = kind.times(kind.lanes * _span(stride))
     if for_all:  # Reading zeros needs no mask, and a masked load from an unmapped page is very slow.

@@ -112,7 +112,7 @@ class _TileWriter(ABC):
                 places.append(code.advance(start, v * x.type.lanes, self.kind.element))
         if given.accumulate.known != 0:
             with code.when(given.accumulate, results):
-                results[:] = [code.binary("fadd", x, code.load(x.type, place)) for x, place in zip(results, places)]
+                results[:] = [self._add(x, code.load(x.type, place)) for x, place in zip(results, places)]
         for x, place in zip(results, places):
             code.store(x, place)
 
@@ -156,6 +156,18 @@ class _TileWriter(ABC):
         for r in range(0, self.tile.rows, rounds):
             code.prefetch(code.advance(start, code.binary("mul", given.row_pitch, r), self.kind.element), level)
 
+    def _add(self, x: Value, y: Value) -> Value:
+        return self.code.binary("fadd" if self.kind.is_float else "add", x, y)
+
+    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
+        code = self.code
+        if self.tile.dtype is DType.BF16:
+            pairs = (code.cast("bitcast", factor, "bfloat") for factor in (x, y))
+            return code.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
+        if self.kind.is_float:
+            return code.intrinsic("fmuladd", x, y, total)
+        return self._add(code.binary("mul", x, y), total)
+
     def _row(self, r: int, k: Value) -> Value:
         return self._at(self.given.rows, self.given.row_pitch, r, self.given.row_step, k)
 
@@ -175,7 +187,7 @@ class _AlongColumns(_TileWriter):
         running, new = iter(sums), []
         for r in range(self.tile.rows):
             row = code.splat(code.load(kind.times(1), self._row(r, k)), kind.lanes)
-            new += [code.intrinsic("fmuladd", row, column, next(running)) for column in columns]
+            new += [self._multiply_add(row, column, next(running)) for column in columns]
         return new
 
     def _finished(self, row: list[Value]) -> list[Value]:
@@ -193,12 +205,6 @@ class _AlongSum(_TileWriter):
                 new[r * tile.registers + c] = self._multiply_add(row, column, sums[r * tile.registers + c])
         return new
 
-    def _multiply_add(self, x: Value, y: Value, total: Value) -> Value:
-        if self.tile.dtype is not DType.BF16:
-            return self.code.intrinsic("fmuladd", x, y, total)
-        pairs = (self.code.cast("bitcast", factor, "bfloat") for factor in (x, y))
-        return self.code.call(total.type, "llvm.x86.avx512bf16.dpbf16ps.512", total, *pairs)
-
     def _finished(self, row: list[Value]) -> list[Value]:
         """Registers are merged in pairs until lane `i` holds a part of result `i % 4`, and then folded in half."""
         code, lanes = self.code, self.kind.lanes
@@ -207,8 +213,8 @@ class _AlongSum(_TileWriter):
             low = [i + (lanes - apart if i & apart else 0) for i in range(lanes)]
             high = [i + (lanes if i & apart else apart) for i in range(lanes)]
             pairs = zip(row[::2], row[1::2])
-            row = [code.binary("fadd", code.shuffle(x, low, y), code.shuffle(x, high, y)) for x, y in pairs]
+            row = [self._add(code.shuffle(x, low, y), code.shuffle(x, high, y)) for x, y in pairs]
             apart *= 2
         while (half := row[0].type.lanes // 2) >= _SUMMED_TOGETHER:
-            row = [code.binary("fadd", *(code.shuffle(row[0], range(k, k + half)) for k in (0, half)))]
+            row = [self._add(*(code.shuffle(row[0], range(k, k + half)) for k in (0, half)))]
         return row
