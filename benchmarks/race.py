@@ -20,7 +20,8 @@ from rich.table import Table
 
 from benchmarks import engines, workloads
 
-WORKLOADS = {**workloads.MODELS, **workloads.FUSIONS, **workloads.TRAINING}
+USUAL = {**workloads.MODELS, **workloads.FUSIONS, **workloads.TRAINING}
+WORKLOADS = {**USUAL, **workloads.OTHER_MODELS}
 ENGINES = list({**engines.INFERENCE, **engines.TRAINING})
 PEERS = [name for name in ENGINES if not name.startswith("hilo")]
 ROUND_SECONDS = 0.6
@@ -99,7 +100,7 @@ def table(title, races, names, cell):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=f"from: {' '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", default=list(USUAL), help=f"from: {' '.join(WORKLOADS)}")
     parser.add_argument("--engines", nargs="+", default=ENGINES, choices=ENGINES)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--chart", metavar="FILE", help="also draw the results there")

@@ -28,7 +28,9 @@ def test_dots(sizes, layouts):
     assert_matches_reference(linear(*sizes, *layouts))
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f64", 1e-13), ("bf16", 1e-2), ("f16", 1e-3), ("s32", 0)])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [("f64", 1e-13), ("bf16", 1e-2), ("f16", 1e-3), ("s32", 0), ("u64", 0)]
+)
 def test_dots_of_other_types(dtype, tolerance):
     assert_matches_reference(linear(37, 70, 45, dtype=dtype), tolerance=tolerance)
 

@@ -143,7 +143,7 @@ class Product:
 def plan_product(nest: Nest, machine: Machine) -> tuple[Product, float] | None:
     """The best way to run a nest as a tiled product, and its cycles; None if it is not one."""
     found = contractions(nest.stores)
-    if len(found) != 1 or found[0].dtype not in (DType.F32, DType.F64, DType.S32) or nest.serial:
+    if len(found) != 1 or found[0].dtype.size < 4 or nest.serial:
         return None
     fold = found[0]
     sides = factors(fold, nest.loops)
