@@ -9,7 +9,7 @@ from hilo.runtime import cuda
 from hilo.targets.cuda.libraries import CUBLAS, CUDNN
 from hilo.targets.cuda.target import CudaTarget
 from tests.support.cpu import module_of, optimised
-from tests.support.cuda import assert_runs_right, needs_device
+from tests.support.cuda import assert_runs_right, kernels_of, needs_device
 from tests.support.cuda_programs import convolution
 from tests.support.programs import linear
 
@@ -44,7 +44,12 @@ BIASED = """x = bf16[2,9,8] parameter(0)  w = bf16[6,8] parameter(1)  {bias}
     rows = f32[2,9,6] broadcast(bias), dimensions={{2}}  sum = add(y, rows)  ROOT z = bf16[2,9,6] convert(sum)"""
 GIVEN_BIAS = BIASED.format(bias="b = bf16[6] parameter(2)  bias = f32[6] convert(b)")
 FROZEN_BIAS = BIASED.format(bias="bias = f32[6] constant({1, 2, 0.5, -3, 0, 8})")
+MERGED_HEADS = """p = f32[3,9,7] parameter(0)  v = f32[3,7,8] parameter(1)  w = f32[6,24] parameter(2)
+    h = f32[3,9,8] dot(p, v), lhs_batch_dims={0}, rhs_batch_dims={0}, lhs_contracting_dims={2}, rhs_contracting_dims={1}
+    t = transpose(h), dimensions={1,0,2}  x = f32[9,24] reshape(t)
+    ROOT y = f32[9,6] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={1}"""
 FOR_LIBRARIES = [
+    (MERGED_HEADS, CUBLAS, 1e-3),
     (linear(20, 30, 40, "0,1"), CUBLAS, 1e-3),
     (TWO_SUMS, CUBLAS, 1e-3),
     (GIVEN_BIAS, CUBLAS, 1e-2),
@@ -96,6 +101,10 @@ def test_the_library_adds_a_bias_that_its_type_holds(every_product_is_large, tex
 def test_the_library_pays_for_an_epilogue_of_its_own(every_product_is_large):
     with_tanh = GIVEN_BIAS.replace("ROOT ", "") + "  ROOT t = tanh(z)"
     assert calls_in(GIVEN_BIAS, by=10) and calls_in(with_tanh, by=1e4) and not calls_in(with_tanh, by=10)
+
+
+def test_heads_are_merged_for_the_library_by_the_kernel_that_computes_them(every_product_is_large):
+    assert len(kernels_of(MERGED_HEADS, CudaTarget(stopwatch=LibrariesWin(1e8)))) == 1
 
 
 def test_a_wide_result_asks_torch_for_one():

@@ -2,9 +2,9 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple, Protocol
 
 from hilo.hlo import ops
@@ -73,7 +73,9 @@ class CallLibraries:
         gains = self._gains(module, {_kind(offer.product): offer for offer in offers})
 
         def call_winners(computation: Computation) -> Computation:
-            won = {x.last: partial(_replace, x) for x in self._offers(computation) if gains[_kind(x.product)] > 0}
+            winners = (offer for offer in self._offers(computation) if gains[_kind(offer.product)] > 0)
+            arranged = cache(_arranged)
+            won = {offer.last: partial(_replace, offer, arranged) for offer in winners}
             return rewrite(computation, lambda b, node: None, special=won)
 
         return transform(module, call_winners, within=CONTROL_FLOW)
@@ -124,16 +126,27 @@ def _kind(node: Instruction) -> Hashable:
     return node.op, *(x.shape.without_layout() for x in node.operands)
 
 
-def _replace(offer: _Offer, b: Builder, last: Instruction) -> Instruction:
+def _arranged(x: Instruction) -> Instruction:
+    """Merged heads are transposed by a copy, which can join attention's kernel as a reshape that moves data cannot."""
+    match x:
+        case Instruction(ops.Reshape(), [Instruction(ops.Transpose()) as heads]):
+            in_order = heads.shape.with_layout(Layout.row_major(heads.shape.rank))
+            return x.with_operands([Instruction(ops.Copy(), (heads,), in_order, x.source)])
+    return x
+
+
+def _replace(
+    offer: _Offer, arranged: Callable[[Instruction], Instruction], b: Builder, last: Instruction
+) -> Instruction:
     node = last
     while not isinstance(node.op, ops.Contraction | ops.Add):
         [node] = node.operands
     if isinstance(node.op, ops.Contraction):
-        return b.emit(offer.call, *node.operands)
+        return b.emit(offer.call, *map(arranged, node.operands))
     dot, addend = sorted(node.operands, key=lambda x: isinstance(x.op, ops.Broadcast))
     bias = _bias(addend, dot)
     assert bias
-    return b.emit(offer.call, *dot.operands, bias)
+    return b.emit(offer.call, *map(arranged, dot.operands), bias)
 
 
 def _gemm(node: Instruction, users: Mapping[Instruction, Sequence[Instruction]]) -> _Offer | None:
