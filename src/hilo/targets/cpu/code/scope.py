@@ -84,9 +84,9 @@ class Scope:
             return self._atom(dim, kind)
         products = []
         for monomial, factor in dim.terms.items():
-            factors = [self._evaluate(x, kind) for x in monomial] + [constant(kind, factor)] * (
-                factor != 1 or not monomial
-            )
+            factors = [self._evaluate(x, kind) for x in monomial]
+            if factor != 1 or not factors:
+                factors.append(constant(kind, factor))
             products.append(reduce(lambda x, y: code.binary("mul", x, y), factors))
         return reduce(lambda x, y: code.binary("add", x, y), products)
 

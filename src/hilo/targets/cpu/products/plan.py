@@ -75,7 +75,7 @@ class Product:
         if contractions([self.rows.term]) or not (self.rows_lie_ready or self.panel_streams or has_few_rows):
             widest = min(widest * _WIDER, widest * math.ceil(tuning_size(columns) / widest))
         elif self.along_sum and self.rows_lie_ready and has_few_rows:
-            widest //= 2  # Nothing prefetches a thread's first panel.
+            widest //= 2  # More tasks to share out.
         return min(widest, columns + -columns % self.lanes) if isinstance(columns, int) else widest
 
     @cached_property

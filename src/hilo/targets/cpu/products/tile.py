@@ -22,6 +22,9 @@ PANEL_BYTES = 256
 _LOOP_FMAS = 48
 """The innermost loop is unrolled to about this many multiplications."""
 
+_SAME_SETS = 2048
+"""Rows a multiple of so many bytes apart share sets of the first-level cache, which then has no room for more."""
+
 _SUMMED_TOGETHER = 4
 """The columns of a tile whose lanes follow the sum."""
 
@@ -151,8 +154,7 @@ class _TileWriter(ABC):
         code, given, rounds = self.code, self.given, LINE_BYTES // self.tile.dtype.size // unroll
         turn = code.binary("and", code.binary("udiv", k, unroll), rounds - 1)
         start = code.advance(self._row(self.tile.rows, k), code.binary("mul", turn, given.row_pitch), self.kind.element)
-        # Rows that are a multiple of this apart share sets of the first-level cache, which has no room for more.
-        level = 1 if given.row_pitch.known and given.row_pitch.known * self.tile.dtype.size % 2048 else 2
+        level = 1 if given.row_pitch.known and given.row_pitch.known * self.tile.dtype.size % _SAME_SETS else 2
         for r in range(0, self.tile.rows, rounds):
             code.prefetch(code.advance(start, code.binary("mul", given.row_pitch, r), self.kind.element), level)
 

@@ -129,9 +129,8 @@ def _as_runs(wish: Wish) -> _Runs | None:
         scope = scope.inside(v, scope.scalar(0))
     along = max(dense, key=lambda v: dense[v] * typical(v))
     loops = tuple(v for v in nest.loops if v not in dense)
-    return _Runs(
-        wish._replace(scope=scope, access=nest.stores[0], loops=loops), along.extent * dense[along] * access.dtype.size
-    )
+    length = along.extent * dense[along] * access.dtype.size
+    return _Runs(wish._replace(scope=scope, access=nest.stores[0], loops=loops), length)
 
 
 def _append(frame: Frame, scope: Scope, runs: _Runs, loops: Sequence[Variable], words: Value, end: Value) -> Value:
