@@ -243,4 +243,4 @@ def refuse_if_strict(cause: str, at: Location | None) -> None:
 
 
 def exactly(number: complex) -> Hashable:
-    return number if type(number) is int else _exact(type(number), repr(number))
+    return number if type(number) is int else _exact(type(number), repr(number))  # type: ignore[arg-type]
