@@ -78,6 +78,19 @@ def test_what_does_not_fit_in_memory_is_refused_before_it_is_allocated(text, wha
         executable(np.broadcast_to(np.float32(1), [1 << 30]))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x = f32[700000,700000] parameter(0)\ny = cholesky(x), lower=true",
+        "x = c64[400000000000] parameter(0)\ny = fft(x), fft_type=FFT, fft_length={400000000000}",
+    ],
+)
+def test_a_result_that_could_never_fit_is_refused_before_compiling(text, monkeypatch):
+    monkeypatch.setattr(pool, "PHYSICAL_MEMORY", 1 << 40)
+    with pytest.raises(UnsupportedError, match=r"A result of .* needs .* GiB of memory"):
+        compiled(text)
+
+
 def test_an_endless_file_is_not_read_to_its_end(monkeypatch):
     monkeypatch.setattr("hilo.frontends.formats.MAX_FILE_BYTES", 1 << 20)
     assert "/dev/zero is longer than the limit of 1 MiB" in command("run", "/dev/zero")

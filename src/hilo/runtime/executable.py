@@ -75,6 +75,9 @@ class DirectExecutable(Executable):
         self._checked = BoundedCache[tuple[int, ...], tuple[Loaded, list[int]]](_SIZES_KEPT)
         self._specialised = BoundedCache[tuple[tuple[str, int], ...], Loaded](_SPECIALISATIONS_KEPT)
         self._fixed_symbols: frozenset[str] = frozenset()
+        if target != "cuda":  # A program that can never run here may also take very long to compile.
+            sizes = (leaf.byte_size for leaf in self._result.leaves())
+            pool.require_memory(max((x for x in sizes if isinstance(x, int)), default=0), f"A result of {module.name}")
         if ready:
             self._specialised.keep((), ready(self._host))
         else:
