@@ -133,7 +133,7 @@ def combine(update: Sequence[Term], running: Sequence[Term], new: Sequence[Term]
 
 
 def _sum(dtype: DType) -> tuple[Term]:
-    return (apply(ops.Add(), *(terms.make(Slot(k), (), dtype) for k in range(2))),)
+    return terms.update_by(ops.Add(), dtype)
 
 
 def _condition(margins: Sequence[Dim]) -> Term:

@@ -145,12 +145,16 @@ def store(memory: Hashable, offset: Dim, value: Term, guard: Term = TRUE) -> Ter
     return make(Store(offset, memory), (guard, value), value.dtype)
 
 
+def update_by(op: ops.Binary, dtype: DType) -> tuple[Term]:
+    """The `update` of a fold that combines with one op."""
+    return (apply(op, *(make(Slot(k), (), dtype) for k in range(2))),)
+
+
 def fold(op: ops.Binary, x: Term, loops: Iterable[Variable]) -> Term:
     """`x` combined over those of `loops` that it depends on, by an op for which once is as good as many times."""
     used, identity = tuple(v for v in loops if v in x.variables), op.identity(x.dtype)
     assert identity is not None
-    update = apply(op, *(make(Slot(k), (), x.dtype) for k in range(2)))
-    return make(Fold(used, (update,)), (x, constant(identity, x.dtype)), x.dtype) if used else x
+    return make(Fold(used, update_by(op, x.dtype)), (x, constant(identity, x.dtype)), x.dtype) if used else x
 
 
 def convert(x: Term, dtype: DType) -> Term:

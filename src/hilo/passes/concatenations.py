@@ -2,17 +2,10 @@
 
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
-from hilo.hlo.module import Instruction, Module
-from hilo.passes.rewrite import rewrite_module
+from hilo.hlo.module import Instruction
+from hilo.passes.rewrite import RulePass
 
 _MOST_PARTS, _PARTS_IN_A_STAGE = 128, 32
-
-
-class SplitConcatenations:
-    name = "split-concatenations"
-
-    def __call__(self, module: Module) -> Module:
-        return rewrite_module(module, _in_stages)
 
 
 def _in_stages(b: Builder, node: Instruction) -> Instruction | None:
@@ -23,3 +16,6 @@ def _in_stages(b: Builder, node: Instruction) -> Instruction | None:
         starts = range(0, len(parts), _PARTS_IN_A_STAGE)
         parts = [b.concatenate(parts[start : start + _PARTS_IN_A_STAGE], node.op.dimension) for start in starts]
     return b.concatenate(parts, node.op.dimension)
+
+
+SPLIT_CONCATENATIONS = RulePass("split-concatenations", _in_stages)

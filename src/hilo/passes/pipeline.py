@@ -13,7 +13,7 @@ from hilo.hlo.module import Computation, Module
 from hilo.hlo.verifier import verify
 from hilo.passes.collectives import BucketAllReduces, OverlapCollectives
 from hilo.passes.collector import collector_paused
-from hilo.passes.concatenations import SplitConcatenations
+from hilo.passes.concatenations import SPLIT_CONCATENATIONS
 from hilo.passes.copies import InsertCopies
 from hilo.passes.cse import Cse
 from hilo.passes.dce import Dce
@@ -42,7 +42,7 @@ def pipeline(target: Target) -> Pipeline:
         Expand(target.has_kernel_for),
         SplitComplex(),
         Fixpoint(Simplify(), Dce(), Narrow(), Hoist()),
-        SplitConcatenations(),
+        SPLIT_CONCATENATIONS,
         BucketAllReduces(),
         OverlapCollectives(),
         *target.lowering_passes,

@@ -92,6 +92,17 @@ class RulePass:
         return rewrite_module(module, self.rule)
 
 
+@dataclass(frozen=True)
+class ComputationPass:
+    """A pass that changes the entry, and the computations of loops and branches, each by itself."""
+
+    name: str
+    change: Callable[[Computation], Computation]
+
+    def __call__(self, module: Module) -> Module:
+        return transform(module, self.change, within=CONTROL_FLOW)
+
+
 def with_entry(module: Module, entry: Computation) -> Module:
     """`module` with another entry. Callers rely on how the results lie, so their layouts are kept."""
     if entry is module.entry:

@@ -16,6 +16,14 @@ def backend():
         torch._dynamo.register_backend(compile_graph, "hilo")
 
 
+@pytest.fixture
+def on_cuda(monkeypatch):
+    monkeypatch.setenv("HILO_TARGET", "cuda")
+    torch.manual_seed(0)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        yield
+
+
 @pytest.fixture(scope="session")
 def fake_driver(tmp_path_factory):
     from tests.support.fake_gpu import build_driver

@@ -21,15 +21,7 @@ from tests.support.cuda import INTERPRETING, WHERE, assert_close, needs_device, 
 from tests.support.torch_cases import CASES
 from tests.support.torch_device import assert_same, compiled, counting
 
-pytestmark = needs_device
-
-
-@pytest.fixture(autouse=True)
-def on_cuda(monkeypatch):
-    monkeypatch.setenv("HILO_TARGET", "cuda")
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+pytestmark = [needs_device, pytest.mark.usefixtures("on_cuda")]
 
 
 TOLERANCES = {"float32": 1e-4, "bfloat16": 4e-2}

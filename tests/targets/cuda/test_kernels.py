@@ -7,7 +7,7 @@ import pytest
 import hilo
 from hilo.hlo.dtypes import DType
 from hilo.reference.interpreter import evaluate
-from hilo.targets.cuda.aligned_products import AlignProducts
+from hilo.targets.cuda.aligned_products import ALIGN_PRODUCTS
 from hilo.targets.cuda.machine import Gpu
 from hilo.targets.cuda.rounded_products import RoundProducts
 from hilo.targets.cuda.target import CudaTarget
@@ -128,7 +128,7 @@ def test_a_large_dot_with_odd_rows_is_padded(monkeypatch, left, right):
     monkeypatch.setattr("hilo.targets.cuda.aligned_products._LEAST_USES", 1)
     text = f"""x = bf16[67,67] parameter(0)  y = bf16[67,67] parameter(1)
         ROOT z = f32[67,67] dot(x, y), lhs_contracting_dims={{{left}}}, rhs_contracting_dims={{{right}}}"""
-    (dot,) = (x for x in AlignProducts()(module_of(text)).entry.instructions if x.op.name == "dot")
+    (dot,) = (x for x in ALIGN_PRODUCTS(module_of(text)).entry.instructions if x.op.name == "dot")
     assert [x.shape.dims[-1] for x in (dot, *dot.operands)] == [128] * 3
     assert_runs_right(text)
 

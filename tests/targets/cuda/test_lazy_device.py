@@ -13,15 +13,7 @@ from hilo.frontends.torch.recording.tape import storage_of
 from tests.support.cuda import WHERE, assert_close, needs_device, slow_when_interpreted
 from tests.support.torch_device import counting, to_cpu, to_device
 
-pytestmark = needs_device
-
-
-@pytest.fixture(autouse=True)
-def on_cuda(monkeypatch):
-    monkeypatch.setenv("HILO_TARGET", "cuda")
-    torch.manual_seed(0)
-    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        yield
+pytestmark = [needs_device, pytest.mark.usefixtures("on_cuda")]
 
 
 def test_training_keeps_its_tensors_where_the_target_runs():

@@ -6,20 +6,13 @@ Neither Triton nor cuBLAS can load such rows in wide pieces, or ahead of time, a
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dims import Dim, tuning_size
-from hilo.hlo.module import Computation, Instruction, Module
-from hilo.passes.rewrite import CONTROL_FLOW, rewrite, transform
+from hilo.hlo.module import Computation, Instruction
+from hilo.passes.rewrite import ComputationPass, rewrite
 from hilo.targets.cuda.libraries import LARGE_PRODUCT, multiplications
 
 _PIECE, _MULTIPLE = 8, 64
 _LEAST_USES = 256
 """How often a factor's elements must each be multiplied, for a padded copy of it to pay."""
-
-
-class AlignProducts:
-    name = "align-products"
-
-    def __call__(self, module: Module) -> Module:
-        return transform(module, _aligned, within=CONTROL_FLOW)
 
 
 def _aligned(computation: Computation) -> Computation:
@@ -57,3 +50,6 @@ def _extra(x: Instruction, dimensions: set[int]) -> tuple[int, ...]:
         return -size % _MULTIPLE if isinstance(size, int) and size % _PIECE and size > _MULTIPLE else 0
 
     return tuple(shortfall(size) if d in dimensions else 0 for d, size in enumerate(x.shape.dims))
+
+
+ALIGN_PRODUCTS = ComputationPass("align-products", _aligned)

@@ -9,21 +9,14 @@ from typing import TypeAlias
 from hilo.hlo import ops
 from hilo.hlo.analysis.index_maps import folded_dims
 from hilo.hlo.dims import product, tuning_size
-from hilo.hlo.module import Computation, Instruction, Module
+from hilo.hlo.module import Computation, Instruction
 from hilo.passes.fusion.attention import WIDEST_HEAD
-from hilo.passes.rewrite import CONTROL_FLOW, transform
+from hilo.passes.rewrite import ComputationPass
 
 Chain: TypeAlias = frozenset[Instruction]
 
 _PLACE_BY_PLACE = ops.Elementwise, ops.Transpose, ops.Reshape
 _LONGEST_CHAIN = 32
-
-
-class RecomputeScores:
-    name = "recompute-scores"
-
-    def __call__(self, module: Module) -> Module:
-        return transform(module, _recomputed, within=CONTROL_FLOW)
 
 
 def _recomputed(computation: Computation) -> Computation:
@@ -80,3 +73,6 @@ def _chains(computation: Computation) -> dict[Instruction, Chain]:
         if (earlier or _is_scores(node)) and len(chain := frozenset([node]).union(*earlier)) <= _LONGEST_CHAIN:
             chains[node] = chain
     return chains
+
+
+RECOMPUTE_SCORES = ComputationPass("recompute-scores", _recomputed)

@@ -9,22 +9,15 @@ from dataclasses import replace
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dims import concrete
-from hilo.hlo.module import Computation, Instruction, Module, post_order
+from hilo.hlo.module import Computation, Instruction, post_order
 from hilo.passes.fusion.group import IN_PLACE
-from hilo.passes.rewrite import CONTROL_FLOW, transform
+from hilo.passes.rewrite import ComputationPass
 from hilo.targets.cuda.kernels import PROGRAM, UNNAMED, Kernel, named_kernel
 from hilo.targets.cuda.source import Function
 
 SIBLINGS = "kCustom"
 """The kind of a fusion of fusions."""
 _MOST_SIBLINGS, _MOST_BYTES = 4, 1 << 20
-
-
-class JoinSiblings:
-    name = "join-siblings"
-
-    def __call__(self, module: Module) -> Module:
-        return transform(module, _joined, within=CONTROL_FLOW)
 
 
 def _joined(computation: Computation) -> Computation:
@@ -102,3 +95,6 @@ def in_one_launch(parts: Sequence[Kernel]) -> Kernel:
     stages = min((part.stages for part in parts if part.stages > 1), default=1)
     joined = replace(parts[0], buffers=tuple(buffers), programs=first, warps=max(x.warps for x in parts), stages=stages)
     return named_kernel("siblings", replace(joined, text="\n\n".join([*texts, str(code)]), registers=None))
+
+
+JOIN_SIBLINGS = ComputationPass("join-siblings", _joined)

@@ -10,15 +10,15 @@ from hilo.hlo import ops
 from hilo.hlo.module import Instruction
 from hilo.passes.target import LayoutPreference, Pass
 from hilo.passes.transposed_convolutions import SPLIT_PHASES
-from hilo.targets.cuda.aligned_products import AlignProducts
+from hilo.targets.cuda.aligned_products import ALIGN_PRODUCTS
 from hilo.targets.cuda.kernels import Kernel
 from hilo.targets.cuda.launches import Emitter, generated_instructions
 from hilo.targets.cuda.libraries import CallLibraries, Stopwatch, layout_preference
 from hilo.targets.cuda.long_reductions import ShareLongReductions
 from hilo.targets.cuda.machine import KNOWN_GPUS, Gpu
-from hilo.targets.cuda.recomputed_scores import RecomputeScores
+from hilo.targets.cuda.recomputed_scores import RECOMPUTE_SCORES
 from hilo.targets.cuda.rounded_products import RoundProducts
-from hilo.targets.cuda.siblings import JoinSiblings
+from hilo.targets.cuda.siblings import JOIN_SIBLINGS
 from hilo.targets.cuda.source import HEADER
 
 
@@ -40,8 +40,8 @@ class CudaTarget:
         return (
             SPLIT_PHASES,
             RoundProducts(),
-            RecomputeScores(),
-            AlignProducts(),
+            RECOMPUTE_SCORES,
+            ALIGN_PRODUCTS,
             ShareLongReductions(self.cost_model),
             *([CallLibraries(self.cost_model, self.stopwatch)] if self.stopwatch else []),
         )
@@ -51,7 +51,7 @@ class CudaTarget:
 
     @property
     def passes_after_fusion(self) -> Sequence[Pass]:
-        return (JoinSiblings(),)
+        return (JOIN_SIBLINGS,)
 
     def layout_preference(self, instruction: Instruction) -> LayoutPreference | None:
         return layout_preference(instruction)
