@@ -1,11 +1,12 @@
 """Memory for results and temporaries. Fresh pages can cost more than a kernel, so large blocks are reused."""
 
 import contextlib
+import ctypes
+import itertools
 import math
 import mmap
 import os
-import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -41,15 +42,22 @@ def available_memory() -> int:
     return PHYSICAL_MEMORY
 
 
+def trim_heap() -> None:
+    """Give the system back what malloc holds idle. glibc keeps all that a compiler's threads have freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 class _Block:
-    __slots__ = ("address", "mapping", "size")
+    __slots__ = ("interface", "mapping", "returned", "size")
 
     def __init__(self, size: int) -> None:
         require_memory(size, "An array")
         alignment = _HUGE_PAGE if size >= _HUGE_PAGE else mmap.PAGESIZE
         self.size, self.mapping = size, mmap.mmap(-1, size + alignment - mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
         start = address_of(np.frombuffer(self.mapping, np.uint8))
-        self.address = start + -start % alignment
+        self.interface = {"data": (start + -start % alignment, False), "shape": (size,), "typestr": "|u1"}
+        self.returned = 0
         if alignment == _HUGE_PAGE:
             with contextlib.suppress(AttributeError, OSError):  # Not every kernel has transparent huge pages.
                 self.mapping.madvise(mmap.MADV_HUGEPAGE)
@@ -61,31 +69,34 @@ class _Lease:
     __slots__ = ("__array_interface__", "_block", "_pool")
 
     def __init__(self, pool: "Pool", block: _Block) -> None:
-        self._pool, self._block = pool, block
-        self.__array_interface__ = {"data": (block.address, False), "shape": (block.size,), "typestr": "|u1"}
+        self._pool, self._block, self.__array_interface__ = pool, block, block.interface
 
     def __del__(self) -> None:
-        self._pool._give_back(self._block)
+        pool, block = self._pool, self._block
+        block.returned = next(pool._clock)
+        pool._shelves[block.size].append(block)
+        if pool._mapped_bytes > pool.capacity:
+            pool._shrink(pool.capacity)
 
 
 class Pool:
-    """Keeps at most `capacity` idle bytes, dropping first those of the size that has gone unused for longest."""
+    """Keeps at most `capacity` idle bytes, dropping first those that have gone unused for longest.
+
+    The collector may give a block back at any line, so there is no lock: a shelf changes by single, atomic calls.
+    """
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.clear()
+        self._shelves = defaultdict[int, deque[_Block]](deque)
+        self._clock, self._mapped_bytes = itertools.count(), 0
 
-    def clear(self) -> None:
-        self.idle_bytes = 0
-        self._idle: dict[int, list[_Block]] = {}
-        self._returned: deque[_Block] = deque()
-        self._lock = threading.Lock()
+    @property
+    def idle_bytes(self) -> int:
+        return sum(size * len(shelf) for size, shelf in self._shelves.copy().items())
 
     def release(self) -> None:
         """Give the idle blocks back to the system."""
-        with self._lock:
-            self._shelve_returned()
-            self._idle, self.idle_bytes = {}, 0
+        self._shrink(0)
 
     def empty(self, dims: Sequence[int], dtype: np.dtype[Any]) -> Array:
         """An uninitialised, row-major array on a cache line. Its memory comes back when its last view dies."""
@@ -93,47 +104,31 @@ class Pool:
         if size < POOLED_BYTES:
             memory = np.empty(size + ALIGNMENT, np.uint8)
             return np.ndarray(dims, dtype, memory, -address_of(memory) % ALIGNMENT)
-        return np.ndarray(dims, dtype, np.asarray(_Lease(self, self._take(size))))
+        return np.ndarray(dims, dtype, self.take(size))
 
-    def _take(self, size: int) -> _Block:
-        step = 1 << size.bit_length() - 4  # Eight classes of size to each doubling.
-        size += -size % step
-        with self._lock:
-            self._shelve_returned()
-            block = self._remove(size) if size in self._idle else None
-        return block or _Block(size)
+    def take(self, size: int) -> Array:
+        """At least so many bytes."""
+        size += -size % (1 << size.bit_length() - 4)  # Eight classes of size to each doubling.
+        try:
+            block = self._shelves[size].pop()
+        except IndexError:
+            block = _Block(size)
+            self._mapped_bytes += size
+        return np.asarray(_Lease(self, block))
 
-    def _give_back(self, block: _Block) -> None:
-        # The collector may call this on a thread that already holds the lock, so it never waits.
-        self._returned.append(block)
-        if self._lock.acquire(blocking=False):
+    def _shrink(self, most: int) -> None:
+        while self.idle_bytes > most:
+            stocked = filter(None, self._shelves.copy().values())
             try:
-                self._shelve_returned()
-            finally:
-                self._lock.release()
-
-    def _shelve_returned(self) -> None:
-        while self._returned:
-            block = self._returned.popleft()
-            if block.size <= self.capacity:
-                self._idle[block.size] = self._idle.pop(block.size, [])
-                self._idle[block.size].append(block)
-                self.idle_bytes += block.size
-        while self.idle_bytes > self.capacity:
-            self._remove(next(iter(self._idle)))
-
-    def _remove(self, size: int) -> _Block:
-        block = self._idle[size].pop()
-        if not self._idle[size]:
-            del self._idle[size]
-        self.idle_bytes -= size
-        return block
+                size = min(stocked, key=lambda shelf: (shelf[0].size <= most, shelf[0].returned)).popleft().size
+            except (IndexError, ValueError):  # Another thread has emptied a shelf meanwhile.
+                continue
+            self._mapped_bytes -= size
 
 
 _POOL, _NO_POOL = Pool(min(1 << 30, PHYSICAL_MEMORY // 8)), Pool(0)
-os.register_at_fork(after_in_child=_POOL.clear)
-os.register_at_fork(after_in_child=_NO_POOL.clear)
+os.register_at_fork(after_in_child=_POOL.release)
 
-empty, release = _POOL.empty, _POOL.release
+empty, take, release = _POOL.empty, _POOL.take, _POOL.release
 unpooled = _NO_POOL.empty
 """For memory that its owner reuses, and drops only when it is outgrown."""

@@ -20,6 +20,7 @@ from hilo.passes.options import CompileOptions
 from hilo.passes.target import Target
 from hilo.runtime.observing.metrics import COUNTERS
 from hilo.runtime.observing.progress import Progress
+from hilo.runtime.running.pool import trim_heap
 from hilo.runtime.storing import release
 from hilo.runtime.storing.disk_cache import digest, usable_cache
 from hilo.runtime.storing.packed import PackedWeights, Packing
@@ -107,6 +108,8 @@ def _object_code(unit: Unit, machine: Machine) -> list[bytes]:
         COUNTERS.record_cache_hit()
         return code_in(members)
     code = jit.object_files(unit, machine, settings.num_threads() or CORES)
+    if len(code) > 1:
+        trim_heap()
     if cache:
         cache.put(key, code_members(code))
     return code

@@ -22,14 +22,19 @@ _POOLED_BYTES = 1 << 20
 _BORROWED_BYTES = 1 << 16
 """Smaller arrays are as quick to copy."""
 _BYTE = np.dtype(np.uint8)
+_NUMPY_DTYPES = {kind: x.numpy for kind, x in HLO_DTYPES.items() if not (x is DType.BF16 or x.is_narrow)}
+"""Those that torch and NumPy both have."""
 
 
 def allocator(geometry: Any, device: torch.device = private.CPU) -> Callable[[], Tensor]:
     """Makes uninitialised tensors of a `Geometry` that has no symbols."""
-    size = geometry.byte_end
+    size, is_unusual = geometry.byte_end, geometry.offset or geometry.conjugated or geometry.negated
     if size >= _POOLED_BYTES and device == private.CPU:
-        return lambda: view_of(torch.from_numpy(pool.empty((size,), _BYTE)), geometry)
-    if geometry.offset or geometry.conjugated or geometry.negated:
+        if is_unusual or not (dtype := _NUMPY_DTYPES.get(geometry.dtype)):
+            return lambda: view_of(torch.from_numpy(pool.empty((size,), _BYTE)), geometry)
+        sizes, strides = geometry.sizes, [stride * dtype.itemsize for stride in geometry.strides]
+        return lambda: torch.from_numpy(np.ndarray(sizes, dtype, pool.take(size), 0, strides))
+    if is_unusual:
         return lambda: view_of(torch.empty(size, dtype=torch.uint8, device=device), geometry)
     return partial(torch.empty_strided, geometry.sizes, geometry.strides, dtype=geometry.dtype, device=device)
 
@@ -52,6 +57,8 @@ def view_of(owner: Tensor, geometry: Any) -> Tensor:
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """An array that shares the tensor's memory, or copies it from a GPU."""
+    if tensor.dtype in _NUMPY_DTYPES:
+        return tensor.numpy(force=True)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = HLO_DTYPES[tensor.dtype]
     bits = tensor.view(torch.int16 if dtype is DType.BF16 else TORCH_DTYPES[dtype.carrier])
