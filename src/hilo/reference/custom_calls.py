@@ -22,31 +22,35 @@ def registered_host(node: Instruction, operands: Sequence[Value]) -> Value:
     return call_target(find_target(node.op.custom_call_target, node.source), node, operands)
 
 
-def call_target(target: Target, node: Instruction, operands: Sequence[Value]) -> Value:
+def call_target(target: Target, node: Instruction, operands: Sequence[Value], copy: bool = True) -> Value:
     assert isinstance(node.op, ops.CustomCall)
     target = fitted_to(node, target)
     if isinstance(target, NativeTarget):
         return _call_native(target, node, node.op, operands)
     returned = target(node.op, *map(_lend, operands))
-    return accept_value(returned, node.shape, f"the result of {node.op.custom_call_target!r}", node)
+    return accept_value(returned, node.shape, f"the result of {node.op.custom_call_target!r}", node, copy)
 
 
 def _lend(value: Value) -> Any:
     if isinstance(value, tuple):
         return tuple(map(_lend, value))
-    return None if value.dtype == TOKEN_VALUE.dtype else np.broadcast_to(value, value.shape)
+    if value.dtype == TOKEN_VALUE.dtype:
+        return None
+    lent = np.asarray(value).view()
+    lent.flags.writeable = False
+    return lent
 
 
-def accept_value(value: Any, shape: Shape, what: str, node: Instruction) -> Value:
-    """A private copy of a value from the user's code, having checked that it has `shape`."""
+def accept_value(value: Any, shape: Shape, what: str, node: Instruction, copy: bool = True) -> Value:
+    """A value from the user's code, having checked that it has `shape`."""
     if shape.is_tuple:
         elements = () if value is None else value
         if isinstance(elements, tuple | list) and len(elements) == len(shape.elements):
-            return tuple(accept_value(x, element, what, node) for x, element in zip(elements, shape.elements))
+            return tuple(accept_value(x, element, what, node, copy) for x, element in zip(elements, shape.elements))
         raise ArgumentError(f"Expected {what} to be a tuple of {len(shape.elements)}: {shape}.", at=node.source)
     if not shape.is_array:
         return TOKEN_VALUE
-    array = np.array(value)
+    array = np.array(value) if copy else np.asarray(value)
     fits = all(size == dim or not isinstance(dim, int) for size, dim in zip(array.shape, shape.dims))
     if not fits or array.ndim != shape.rank or array.dtype != shape.dtype.numpy:
         found = f"{array.dtype}{list(array.shape)}" if value is not None else "None"

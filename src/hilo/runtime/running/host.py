@@ -88,7 +88,10 @@ class Host:
         """The same for compiled code, on the memory of each leaf."""
         shapes = Shape.tuple_of(x.shape for x in node.operands)
         leaves = (from_memory(x, leaf) if leaf.is_array else TOKEN_VALUE for x, leaf in zip(operands, shapes.leaves()))
-        value = self.evaluate(node, unflatten(shapes, leaves))
+        if isinstance(op := node.op, ops.CustomCall) and not op.output_to_operand_aliasing:
+            value = call_target(self._targets[op.custom_call_target], node, unflatten(shapes, leaves), copy=False)
+        else:
+            value = self.evaluate(node, unflatten(shapes, leaves))
         for array, shape, memory in zip(flatten(value), node.shape.leaves(), results):
             if shape.is_array:
                 physical = (to_memory if shape.dtype.is_packed else arranged)(array, shape)

@@ -118,3 +118,25 @@ def test_an_operator_in_eager_reads_its_operands_where_they_lie_and_may_keep_the
     assert [seen[:2] for seen in SEEN] == [(weight.data_ptr(), weight.permute(order).stride())] * 2
     assert_same([seen[2] for seen in SEEN], [weight * 3, weight * 5])
     assert_same(found[0], function(weight, 3))
+
+
+def test_lapacks_status_returns_to_python_only_to_raise():
+    run, good = compiled(lambda x: torch.linalg.cholesky(x * 2)), torch.eye(6).repeat(2, 1, 1) + 0.5
+    with counting() as counts:
+        assert_same(run(good), torch.linalg.cholesky(good * 2))
+    assert counts.fallbacks == {"aten.linalg_cholesky_ex.default": 1}
+    good[1, 3, 3] = -1
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 1.* minor of order 4"):
+        run(good)
+
+
+@pytest.mark.parametrize("side", [1, 2, 3, 4])
+def test_tiny_matrices_are_inverted_without_lapack(side):
+    x = (torch.eye(side).flip(0) * 4 + torch.rand(7, side, side)).requires_grad_()
+    run = compiled(lambda x: torch.linalg.inv(x), dynamic=None)
+    with counting() as counts:
+        for batch in (x, x[:5]):
+            assert_same(*([y := f(batch), *torch.autograd.grad(y.sum(), x)] for f in (run, torch.linalg.inv)))
+    assert not counts.fallbacks
+    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 2.* diagonal element 1 is zero"):
+        run(x * torch.arange(7).ne(2).view(7, 1, 1))

@@ -191,7 +191,8 @@ class Tracer(Recorder):
         refuse_if_strict(f"hilo cannot compile {operator}.", self.source())
         storages: list[Storage] = []
         description = self.describe(operator, values, (), storages, [])
-        build = eager_call(operator, list(map(self.geometry_of, tensors_in(values))), self.source(), self.device)
+        taken, given = (list(map(self.geometry_of, tensors_in(x))) for x in (values, results))
+        build = eager_call(operator, taken, given, self.source(), self.device)
         plan = Plan(operator, description, example, self.geometry_of, build)
         return self.record(plan, values, storages, [])
 

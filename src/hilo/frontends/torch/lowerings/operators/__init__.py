@@ -18,6 +18,7 @@ from hilo.frontends.torch.lowerings.operators import (  # noqa: F401
     grouped_products,
     indexing,
     interpolation,
+    inverses,
     layers,
     logic,
     loops,
