@@ -100,3 +100,24 @@ def test_loops_that_start_from_one_value_do_not_wait_for_all_else():
         }
     """)
     assert names.index("second") < names.index("late")
+
+
+def test_a_reader_that_frees_memory_does_not_wait_for_what_is_made_from_arguments():
+    names = order("""
+        HloModule m
+        again {
+          p = f32[999] parameter(0)
+          ROOT t = tanh(p)
+        }
+        ENTRY main {
+          x = f32[999] parameter(0)
+          a = negate(x)
+          b = abs(a)
+          c = sine(b)
+          d = cosine(c)
+          activation = f32[999] fusion(x), kind=kLoop, calls=again
+          gradient = multiply(a, activation)
+          ROOT t = tuple(d, gradient)
+        }
+    """)
+    assert names.index("activation") + 1 == names.index("gradient") < names.index("c")

@@ -37,7 +37,11 @@ class _Urgency(IntEnum):
 
 
 class _ListScheduler:
-    """Follows a depth-first order, but runs at once whatever frees as much memory as it takes."""
+    """Follows a depth-first order, but runs at once whatever frees as much memory as it takes.
+
+    A step that reads only arguments, for one reader, is an escort: it runs just before that reader, which does not wait
+    for it. Or else a weight's gradient would hold on to its operands until the turn of the activation that it repeats.
+    """
 
     def __init__(self, computation: Computation, donations: Donations) -> None:
         self.aliasing = aliasing = AliasAnalysis(computation)
@@ -55,24 +59,42 @@ class _ListScheduler:
         self.sizes = _temporary_sizes(aliasing)
         self.spoils = _spoiled_values(aliasing, donations)
         self.spoilers = {value: node for node, values in self.spoils.items() for value in values}
+        self.escorts = self._find_escorts(computation)
+        for node in self.escorts:
+            for value in aliasing.defined_by(node):
+                self.sizes.pop(value, None)
         self.ready: dict[Instruction, _Urgency] = {}
         self.queue: list[tuple[_Urgency, int]] = []
 
-    def run(self) -> list[Instruction]:
-        waiting = {node: len(self.before[node]) for node in self.by_turn}
-        after: dict[Instruction, list[Instruction]] = {node: [] for node in self.by_turn}
+    def _find_escorts(self, computation: Computation) -> set[Instruction]:
+        given, escorts, reads = set[Instruction](), set[Instruction](), self.aliasing.reads
         for node in self.by_turn:
-            for earlier in self.before[node]:
+            if isinstance(node.op, ops.Parameter | ops.Constant) or (node not in reads and given >= set(node.operands)):
+                given.add(node)
+            elif isinstance(node.op, ops.Fusion) and given >= set(node.operands) and node not in self.spoils:
+                users = computation.users[node]
+                if len(users) == 1 and reads.keys() >= set(users) and self.spoilers.keys().isdisjoint(reads[node]):
+                    escorts.add(node)
+        return escorts
+
+    def run(self) -> list[Instruction]:
+        waiting: dict[Instruction, int] = {}
+        after: dict[Instruction, list[Instruction]] = {node: [] for node in self.by_turn}
+        for node in (x for x in self.by_turn if x not in self.escorts):
+            awaited = {y for x in self.before[node] for y in (self.before[x] if x in self.escorts else [x])}
+            waiting[node] = len(awaited)
+            for earlier in awaited:
                 after[earlier].append(node)
-            if not waiting[node]:
+            if not awaited:
                 self._enqueue(node)
         order = []
         while self.queue:
             node = self.by_turn[heapq.heappop(self.queue)[1]]
             if self.ready.pop(node, None) is None:
                 continue
-            order.append(node)
-            self._finish_reading(node)
+            for step in (*(x for x in self.before[node] if x in self.escorts), node):
+                order.append(step)
+                self._finish_reading(step)
             for later in after[node]:
                 waiting[later] -= 1
                 if not waiting[later]:

@@ -174,3 +174,28 @@ def test_training_with_batch_norm_on_batches_of_any_size():
                 optimizer.step()
     assert_same(model.state_dict(), expected.state_dict())
     assert counts.compiles <= 4 and not counts.fallbacks
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "function",
+    [lambda a, b: torch.cat([a, b], 1), lambda a, b: (a + b).sum(0), lambda a, b: a.t().contiguous() + b.t()],
+)
+def test_gradients_that_are_views_in_eager_cost_no_program(function, dynamic):
+    run = compiled(function, dynamic=dynamic)
+    for rows in (3, 5):
+        leaves = [torch.randn(rows, 4, requires_grad=True) for _ in range(2)]
+        y, expected = run(*leaves), function(*leaves)
+        tangent = torch.randn(2, *y.shape)[1]
+        with counting() as counts:
+            found = torch.autograd.grad(y, leaves, tangent)
+        assert_same(found, torch.autograd.grad(expected, leaves, tangent))
+        assert counts.executions == 0
+
+
+@pytest.mark.parametrize("function", [torch.add, lambda a, b: (a + b).flatten() + 1])
+def test_gradients_that_are_one_view_accumulate_apart(function):
+    a, b, run = torch.ones(2, 3, requires_grad=True), torch.ones(2, 3, requires_grad=True), compiled(function)
+    for _ in range(2):
+        (run(a, b) * 2).sum().backward()
+    assert a.grad.tolist() == b.grad.tolist() == [[4] * 3] * 2

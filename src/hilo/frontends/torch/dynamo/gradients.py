@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
@@ -39,11 +40,13 @@ class _Pass(NamedTuple):
     """A traced backward pass: the memory of the tangents that it takes, and that of its results.
 
     Those are the gradients of the differentiable arguments, and then of the tangents of lower derivatives.
+    Where eager would give a tangent itself, or a view of one, so do the `views`, which number the tangents in order.
     """
 
     tangents: dict[Instruction, Geometry]
     gradients: dict[int, tuple[Instruction, Geometry]]
     effects: list[Instruction]
+    views: dict[int, tuple[int, Geometry | None]]
 
     @property
     def roots(self) -> list[Instruction]:
@@ -54,7 +57,7 @@ class _Pass(NamedTuple):
             return self
         made = substitute(self.roots, replacements)
         gradients = {position: (made[value], like) for position, (value, like) in self.gradients.items()}
-        return _Pass(self.tangents, gradients, [made[x] for x in self.effects])
+        return self._replace(gradients=gradients, effects=[made[x] for x in self.effects])
 
 
 class Training:
@@ -102,7 +105,7 @@ class Training:
         """The function from the saved tensors, the tangents and the seed to the results of that pass."""
         trace = self.trace
         with self._lock:
-            tangents, gradients, effects = self._pass(pattern)
+            tangents, gradients, effects, views = self._pass(pattern)
             if pattern not in self._programs:
                 self._require_saved(self._pass(pattern))
                 self._programs[pattern] = TensorProgram(
@@ -121,17 +124,23 @@ class Training:
         launch = BoundProgram(program, trace, numbers, [geometry for _, geometry in gradients.values()])
         pick, sizes = picker(program.tensors), trace.symbols.sizes(numbers)
         layouts = [geometry.map(lambda dim: evaluate(dim, sizes)) for geometry in tangents.values()]
+        views = {i: (n, view and view.map(lambda dim: evaluate(dim, sizes))) for i, (n, view) in views.items()}
         results = range(len(trace.graph.differentiable) + len(tangents) - len(pattern[-1]))
 
         def run(saved: Saved, given: Sequence[Tensor], seed: int) -> list[Tensor | None]:
-            tensors = [*saved, *map(_laid_out, given, layouts)]
-            if any(x is None for x in pick(tensors)):
+            given = list(map(_laid_out, given, layouts))
+            read = pick(tensors := [*saved, *given])
+            if NoneType in map(type, read):
                 position = next(self._arguments[i] for i in program.tensors if tensors[i] is None)
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
                     f"{trace.graph.names[position]}, an input of the compiled graph at {trace.graph.source}."
                 )
-            return list(map(dict(zip(gradients, launch(pick(tensors), seed))).get, results))
+            found = dict(zip(gradients, launch(read, seed))) if gradients or effects else {}
+            if views:
+                made = {place: _viewed(given[place[0]], place[1]) for place in views.values()}
+                found |= {i: made[place] for i, place in views.items()}
+            return list(map(found.get, results))
 
         return run
 
@@ -171,9 +180,25 @@ class Training:
                 sources += given.values()
                 layouts += (_gradient_layout(found[i][1]) for i in given)
                 found = {i: (x, layouts[i]) for i, x in gradients.items()}
+            views = self._views(gradients, list(given.values())) if len(pattern) == 1 else {}
+            found = {i: pair for i, pair in found.items() if i not in views}
             transpose = tracer.replay.builder.transpose
             results = {i: (transpose(tracer.value_of(x), like.order), like) for i, (x, like) in found.items()}
-        return _Pass(tangents, results, effects[first_effect:]).reading(self._repeats)
+        return _Pass(tangents, results, effects[first_effect:], views).reading(self._repeats)
+
+    def _views(self, gradients: dict[int, Tensor], tangents: list[Tensor]) -> dict[int, tuple[int, Geometry | None]]:
+        """The gradients that lie in a tangent's memory, which the pass has not written to."""
+        tracer, views = self.trace.tracer, {}
+        numbers = {storage_of(x): n for n, x in enumerate(tangents) if storage_of(x).slot in tracer.tape.inputs}
+        for i, x in gradients.items():
+            n, view = numbers.get(storage_of(x)), tracer.geometry_of(x)
+            if n is not None and x.dtype == tangents[n].dtype and not (view.conjugated or view.negated):
+                views[i] = n, None if x is tangents[n] else view
+        return views
+
+
+def _viewed(x: Tensor, view: Any) -> Tensor:
+    return x.as_strided(view.sizes, view.strides, x.storage_offset() + view.offset) if view else x
 
 
 def _gradients(pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Any], create_graph: bool) -> dict[int, Tensor]:
@@ -221,7 +246,7 @@ class _Step:
 def _laid_out(x: Tensor, layout: Geometry) -> Tensor:
     """The tensor, or a copy of it, as a program expects to find it in memory."""
     x = x if x.layout is torch.strided else x.to_dense()
-    if Geometry.of(x)._replace(offset=0) == layout and x.data_ptr():
+    if (x.dtype, x.shape, x.stride(), 0, x.is_conj(), x.is_neg()) == layout and x.data_ptr():
         return x
     if x.shape != layout.sizes:
         raise RuntimeError(f"A saved tensor of size {list(layout.sizes)} came back from its hook as {list(x.shape)}.")
@@ -279,7 +304,8 @@ class _Train(torch.autograd.Function):
         results, count = step.launch(training.forward.pick(args), ctx.seed), len(step.layouts)
         # A detached tensor shares its version, but keeps its memory should `.data` be assigned.
         _save(ctx, step, anchor, list(map(Tensor.detach, training.pick_saved(args))), results[count:])
-        ctx.mark_non_differentiable(*(results[i] for i in step.inert))
+        if step.inert:
+            ctx.mark_non_differentiable(*(results[i] for i in step.inert))
         ctx.set_materialize_grads(False)
         return *results[:count], anchor
 

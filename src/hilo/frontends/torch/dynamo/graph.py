@@ -29,7 +29,9 @@ _LAYERS = ("batch_norm", "conv", "linear")
 
 def picker(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
     """A quick `[items[i] for i in positions]`."""
-    return itemgetter(*positions) if len(positions) > 1 else lambda items: [items[i] for i in positions]
+    if len(positions) > 1:
+        return itemgetter(*positions)
+    return itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
 
 
 def source_of(nodes: Iterable[fx.Node]) -> Location | None:

@@ -15,8 +15,10 @@ from hilo.hlo import ops
 from hilo.hlo.dims import tuning_size
 from hilo.hlo.module import Instruction, post_order
 
-_FREE = (ops.View, ops.Constant, ops.Iota, ops.GetDimensionSize)
-_CHEAP = (*_FREE, ops.Elementwise, ops.BitcastConvert, ops.Pad, ops.Concatenate)
+_CHEAP = (
+    *(ops.View, ops.Constant, ops.Iota, ops.GetDimensionSize),
+    *(ops.Elementwise, ops.BitcastConvert, ops.Pad, ops.Concatenate),
+)
 _WORTH_DERIVING = 0.6
 """A value makes way for sources of at most this share of its size, as an f32 log-softmax does for bf16 logits."""
 
@@ -24,16 +26,11 @@ _WORTH_DERIVING = 0.6
 def choose_residuals(
     forward: Sequence[Instruction], backward: Sequence[Instruction], given: Collection[Instruction]
 ) -> list[Instruction]:
-    """What autograd would save, less what is cheap to work out again from the rest and from what is `given`.
-
-    The operands of dots and convolutions are kept even so: they are in memory anyway, and will be needed there again.
-    """
+    """What autograd would save, less what is cheap to work out again from the rest and from what is `given`."""
     earlier = post_order(forward)
     known = set(earlier)
     later = post_order(backward, known=known)
     wanted = {_behind_views(x) for x in (*backward, *(x for node in later for x in node.operands)) if x in known}
-    contractions = (node for node in earlier if isinstance(node.op, ops.Dot | ops.Convolution))
-    contracted = {_behind_views(x) for node in contractions for x in node.operands}
     wanted |= _covered_by_slices(wanted)
     costs: dict[Instruction, float] = dict.fromkeys(given, 0)  # The fewest bytes to keep, to work out each value.
     residuals: list[Instruction] = []
@@ -41,8 +38,7 @@ def choose_residuals(
     for node in earlier:
         if node not in costs:
             size = sum(tuning_size(leaf.byte_size) for leaf in node.shape.leaves()) + 1
-            is_cheap = isinstance(node.op, _FREE if node in contracted else _CHEAP)
-            sources = sum(costs[x] for x in set(node.operands)) if is_cheap else math.inf
+            sources = sum(costs[x] for x in set(node.operands)) if isinstance(node.op, _CHEAP) else math.inf
             if sources <= size * (_WORTH_DERIVING if node in wanted else 1):
                 derived.add(node)
             costs[node] = min(size, sources)
