@@ -6,6 +6,7 @@ model goes first, so that importing the compilers is not.
 
 import argparse
 import multiprocessing
+import os
 import resource
 import time
 from functools import partial
@@ -110,6 +111,7 @@ def main():
     parser.add_argument("names", nargs="*", default=list(WORKLOADS), help=f"from: {' '.join(WORKLOADS)}")
     parser.add_argument("--routes", nargs="+", default=ROUTES, choices=ROUTES)
     arguments = parser.parse_args()
+    os.environ["HILO_CACHE_DIR"] = "off"
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in arguments.names:
             for route in arguments.routes:

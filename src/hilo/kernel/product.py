@@ -6,7 +6,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim, Variable, maximum, minimum, product, tuning_size, variable
+from hilo.hlo.dims import (
+    Dim,
+    Variable,
+    from_terms,
+    maximum,
+    minimum,
+    product,
+    terms_of,
+    tuning_size,
+    variable,
+    variables_of,
+)
 from hilo.hlo.indexing import delinearize, stride_along
 from hilo.kernel.nest import are_contiguous
 from hilo.kernel.partition import block_length
@@ -45,6 +56,12 @@ def offsets_in(roots: Sequence[Term]) -> list[Dim]:
 def first_offset(term: Term) -> Dim:
     """Where the first array that `term` reads is read."""
     return next(iter(offsets_in([term])), 0)
+
+
+def part_with(offset: Dim, loops: Sequence[Variable]) -> Dim:
+    """Those of an offset's terms that depend on any of `loops`."""
+    parts = terms_of(offset).items()
+    return from_terms({m: f for m, f in parts if any(not variables_of(x).isdisjoint(loops) for x in m)})
 
 
 def by_stride(loops: Sequence[Variable], term: Term) -> tuple[Variable, ...]:

@@ -186,8 +186,14 @@ def load_packed(memory: Hashable, offset: Dim, dtype: DType, guard: Term) -> Ter
 
 
 def is_plain_load(term: Term) -> bool:
-    """Whether it is a load of whole elements with no guard, and no index from data."""
-    return isinstance(term.op, Load) and term.op.parts == 1 and term.args == (TRUE,)
+    """Whether it is a load of whole elements with no guard, and no index from data that differs in any loop."""
+    is_unguarded = isinstance(term.op, Load) and term.op.parts == 1 and term.args[0] is TRUE
+    return is_unguarded and set(term.args[1:]) <= fixed_indices(term)
+
+
+def fixed_indices(term: Term) -> set[Term]:
+    """The indices from data in a load's offset that are the same for a whole kernel, as a moving window's start is."""
+    return {v.source for v in variables_of(term.op.dim) if v.source and not v.source.variables}
 
 
 def store(memory: Hashable, offset: Dim, value: Term, guard: Term = TRUE) -> Term:

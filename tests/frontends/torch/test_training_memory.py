@@ -126,6 +126,15 @@ def test_attention_keeps_no_scores_once_sequences_grow_long(route, most_bytes):
     assert most_bytes() < 4 * 1000 * 1000 * 4 / 3
 
 
+def test_attention_keeps_no_scores_though_only_gradients_are_wanted(most_bytes):
+    def of_keys(q, k, v):
+        return torch.autograd.grad(F.scaled_dot_product_attention(q, k.requires_grad_(), v).sum(), k)[0]
+
+    operands = torch.randn(3, 1, 2, 900, 8)
+    assert_same(of_keys(*operands.to(hilo.device())), of_keys(*operands), 1e-4)
+    assert most_bytes() < 2 * 900 * 900 * 4 / 2
+
+
 @ROUTES
 @pytest.mark.parametrize(
     "mask",

@@ -41,8 +41,8 @@ def test_layer_norm_is_one_kernel_even_when_its_statistics_are_kept(root):
     assert len(work_in_kernels(f"{LAYER_NORM}\nROOT out = {root}")) == 1
 
 
-@pytest.mark.parametrize(("rows", "count"), [(1, 1), (8, 2)])
-def test_only_a_vector_reads_a_moving_matrix_where_it_lies(rows, count):
+@pytest.mark.parametrize("rows", [1, 8])
+def test_a_product_reads_a_moving_matrix_where_it_lies(rows):
     text = f"""
         x = f32[{rows},40] parameter(0)
         stack = f32[120,50] parameter(1)
@@ -50,7 +50,7 @@ def test_only_a_vector_reads_a_moving_matrix_where_it_lies(rows, count):
         matrix = dynamic-slice(stack, i, i), dynamic_slice_sizes={{40,50}}
         y = f32[{rows},50] {DOT.format("x", "matrix")}
     """
-    assert len(work_in_kernels(text)) == count
+    assert work_in_kernels(text) == [["dynamic-slice", "dot"]]
 
 
 def test_elementwise_work_follows_a_dot():

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hilo
+from hilo.targets.cpu import kernels
 from tests.support.cpu import (
     assert_matches_reference,
     each_machine,  # noqa: F401
@@ -208,3 +209,43 @@ def test_attention_for_a_few_queries_is_one_kernel_that_shares_its_keys(heads, q
     assert kernel.count("dot") == 2
     actual, expected = hilo.compile(module, "cpu")(*inputs), attend(*(x.double() for x in inputs))
     np.testing.assert_allclose(actual.astype(np.float64), expected, atol=4 * torch.finfo(dtype).eps + 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "y", "window", "labels"),
+    [
+        ("n,5,h,w", "16,5,3,3", "n,16,h,w", "3x3 pad=1_1x1_1", "bf01_oi01->bf01"),
+        ("2,90,9,11", "32,90,3,5", "2,32,9,11", "3x5 pad=2_2x2_2 rhs_dilate=2x1", "bf01_oi01->bf01"),
+        ("2,24,19,21", "32,12,3,3", "2,32,19,21", "3x3 pad=1_1x1_1", "bf01_oi01->bf01, feature_group_count=2"),
+        ("2,7,9,11", "7,16,3,3", "2,16,9,11", "3x3 pad=1_1x1_1 rhs_reversal=1x1", "bf01_io01->bf01"),
+        ("9,7,20,21", "9,32,20,21", "32,7,3,3", "20x21 pad=1_1x1_1", "fb01_io01->fb01"),
+    ],
+)
+def test_patches_are_read_where_they_lie(x, w, y, window, labels, monkeypatch):
+    text = f"""
+        x = f32[{x}] parameter(0)
+        w = f32[{w}] parameter(1)
+        ROOT y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
+    """
+    chosen, emit = [], kernels.emit_product_kernel
+    monkeypatch.setattr(kernels, "emit_product_kernel", lambda *args: chosen.append(args[-1]) or emit(*args))
+    monkeypatch.setenv("HILO_CACHE_DIR", "off")
+    sizes = [{"n": n, "h": h, "w": w} for n, h, w in [(1, 1, 1), (3, 9, 14), (2, 30, 75), (0, 4, 4)]]
+    assert_matches_reference(text, *sizes * ("n" in x))
+    assert [plan.by_tables for plan in chosen] == [True]
+
+
+@pytest.mark.parametrize("layouts", [("1,0", "1,0"), ("0,1", "0,1")])
+@pytest.mark.parametrize("rows", [1, 30, 500])
+def test_products_of_moving_windows(rows, layouts):
+    assert_matches_reference(f"""
+        a = f32[{rows + 9},709]{{{layouts[0]}}} parameter(0)
+        b = f32[720,64]{{{layouts[1]}}} parameter(1)
+        starts = s32[3] parameter(2)
+        third = slice(starts), slice={{[2:3]}}
+        i = s32[] reshape(third)
+        j = add(i, i)
+        x = dynamic-slice(a, i, j), dynamic_slice_sizes={{{rows},700}}
+        w = dynamic-slice(b, j, i), dynamic_slice_sizes={{700,64}}
+        ROOT y = f32[{rows},64] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
+    """)

@@ -15,7 +15,7 @@ class CostModel(Protocol):
 
     @property
     def trains_attention(self) -> bool:
-        """Whether an attention kernel can also store its rows' statistics, or rebuild its weights from them."""
+        """Whether an attention kernel can also rebuild its weights from the statistics that another has stored."""
 
     @property
     def fewest_queries(self) -> int:

@@ -79,17 +79,13 @@ def is_weightless(group: Group) -> bool:
 
 
 def picks_matrices(group: Group, model: CostModel) -> bool:
-    """Whether the group only gathers whole matrices, which the target's products can read where they lie."""
-    computing = [node.op for node in group.members if not isinstance(node.op, _WEIGHTLESS)]
-    are_picks = all(isinstance(op, ops.Gather) and sum(size != 1 for size in op.slice_sizes) > 1 for op in computing)
+    """Whether the group only picks out whole matrices, which the target's products can read where they lie."""
+    computing = [node for node in group.members if not isinstance(node.op, _WEIGHTLESS)]
+    arrays = [node.op for node in computing if node.shape.rank]
+    if len(arrays) == 1 and isinstance(arrays[0], ops.DynamicSlice):
+        return not group.has(_FOLDS)
+    are_picks = all(isinstance(x.op, ops.Gather) and sum(size != 1 for size in x.op.slice_sizes) > 1 for x in computing)
     return bool(computing) and are_picks and model.gathers_matrices
-
-
-def _is_window_read_once(producer: Group, consumer: Group) -> bool:
-    """Whether the group is a moving window on an array, and the product a vector times that. A copy would cost more."""
-    computing = [node.op for node in producer.members if not isinstance(node.op, _WEIGHTLESS)]
-    is_window = len(computing) == 1 and isinstance(computing[0], ops.DynamicSlice)
-    return is_window and max(consumer.levels.values()) == tuning_size(producer.root.shape.count)
 
 
 def decodes_weights(group: Group) -> bool:
@@ -205,7 +201,7 @@ def plan_merge(
     if any(isinstance(x.op, ops.Concatenate) and len(x.operands) > MAX_PARTS for x in producer.members):
         raise Refusal("a concatenation has too many parts")
     if any(visit.is_factor for visit in visits):
-        is_picked = picks_matrices(producer, model) or _is_window_read_once(producer, consumer)
+        is_picked = picks_matrices(producer, model)
         if producer.has(ops.Copy) or not (is_weightless(producer) or decodes_weights(producer) or is_picked):
             raise Refusal("a product reads its factors many times")
         if any(growth(x) < 0 for x in producer.members) and not all(map(_is_given, producer.reads)):

@@ -41,7 +41,7 @@ class CpuTarget(Backend):
         from hilo.passes.transposed_convolutions import SPLIT_PHASES
         from hilo.targets.cpu.rewrites.byte_products import PackBytes
         from hilo.targets.cpu.rewrites.long_reductions import SPLIT_LONG_REDUCTIONS
-        from hilo.targets.cpu.rewrites.padded_inputs import PAD_INPUTS
+        from hilo.targets.cpu.rewrites.padded_inputs import pad_inputs
         from hilo.targets.cpu.rewrites.thin_products import split_thin_products
         from hilo.targets.cpu.rewrites.winograd import WINOGRAD
 
@@ -50,7 +50,7 @@ class CpuTarget(Backend):
             FoldConstants(),
             PackBytes(self.machine),
             *[WINOGRAD] * self.cost_model.has_fma,
-            *[PAD_INPUTS] * (not self.machine.has("avx512f")),
+            pad_inputs(self.machine),
             split_thin_products(self.machine),
             SPLIT_LONG_REDUCTIONS,
         )

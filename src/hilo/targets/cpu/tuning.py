@@ -51,6 +51,8 @@ class Tuning:
     """The registers that a thin tile, or one along the sum, leaves for the factor that it does not hold."""
     broadcast: float = 1.2
     """The cycles to load and broadcast an element of a row, which a narrow tile cannot hide."""
+    tabled: float = 1.03
+    """How much slower a tile is whose rows are found by tables; twice over if each term is on another cache line."""
     both_loaded: float = 1.15
     """How much its heavier loads slow a tile that runs along the sum."""
     across_lanes: float = 1.8

@@ -35,7 +35,7 @@ def find_attention(
     for_training: bool,
     fewest_queries: int = _FEWEST,
 ) -> Attention:
-    """`for_training` admits a softmax whose statistics are kept, and weights that are rebuilt from those.
+    """`for_training` admits weights that are rebuilt from the statistics of a softmax.
 
     Without `users`, it finds what the dot would have if it rebuilt the weights for itself.
     """
@@ -70,7 +70,7 @@ def _chain(
 
     while waiting and len(private) < _LONGEST_CHAIN and len(firsts) < 1 + for_training:
         node = heapq.heappop(waiting)[1]
-        may_store = for_training and node.shape.is_array and node.shape.count != weights.shape.count
+        may_store = node.shape.is_array and node.shape.count != weights.shape.count
         if node in private or any(not (may_store and position[x] > position[second]) for x in outsiders(node)):
             continue
         if isinstance(node.op, ops.Dot) and node.shape.count == weights.shape.count:

@@ -27,6 +27,11 @@ def emit_nest(frame: Frame, scope: Scope, nest: Nest, plan: VectorPlan | None = 
     emitter.emit(scope.without(frozenset(nest.loops)), nest.stores, emitter.plan.order)
 
 
+def emit_terms(frame: Frame, scope: Scope, terms: Sequence[Term]) -> None:
+    """Gives `scope` their values."""
+    _NestEmitter(frame, Vectorizer(frame.machine), VectorPlan((), 0), frozenset()).prepare(scope, terms)
+
+
 class _NestEmitter:
     def __init__(self, frame: Frame, vectorizer: Vectorizer, plan: VectorPlan, serial: frozenset[Variable]) -> None:
         self.serial = serial

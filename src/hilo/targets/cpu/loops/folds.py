@@ -98,26 +98,33 @@ class Folds:
         return self._update(fold, [self.frame.code.splat(initial[0], results[0].type.lanes)], results)
 
     def _is_long_sum(self, order: Sequence[Variable]) -> bool:
-        extents = [bound(v.extent, upper=True) for v in order]
-        steps = math.prod(x if isinstance(x, int) else math.inf for x in extents) / (self.width if self.lane else 1)
-        return steps > 2 * SUM_BLOCK and all(is_f32_sum(fold) for fold in self.folds)
+        return self._steps(order) > 2 * SUM_BLOCK and all(is_f32_sum(fold) for fold in self.folds)
+
+    def _steps(self, loops: Sequence[Variable]) -> float:
+        """The most that these loops can take."""
+        extents = [(bound(v.extent, upper=True), self.width if v is self.lane else 1) for v in loops]
+        return math.prod(math.ceil(x / width) if isinstance(x, int) else math.inf for x, width in extents)
 
     def _loops(
         self, scope: Scope, order: Sequence[Variable], running: list[Value], zero: Sequence[Value] = ()
     ) -> list[Value]:
-        """With `zero`, `running` is in f64 and the innermost loop goes by blocks that start from it."""
-        code, v = self.frame.code, order[0]
-        width = self.width if v is self.lane else 1
+        """With `zero`, `running` is in f64 and the innermost loops go by blocks that start from it."""
+        code, v, within = self.frame.code, order[0], max(self._steps(order[1:]), 1)
+        width, has_blocks = self.width if v is self.lane else 1, zero and within <= SUM_BLOCK
 
         def body(inner: Scope, carried: list[Value]) -> list[Value]:
             self.prepare(inner, self.inputs)
-            return self._loops(inner, order[1:], carried, zero) if order[1:] else self._step(inner, carried)
+            return (
+                self._loops(inner, order[1:], carried, () if has_blocks else zero)
+                if order[1:]
+                else self._step(inner, carried)
+            )
 
-        if order[1:] or not zero:
+        if not has_blocks:
             return run_loop(scope, v, width, body, running)
-        extent = scope.scalar(v.extent)
-        with code.loop(0, extent, SUM_BLOCK * width, running) as blocks:
-            stop = code.intrinsic("smin", code.binary("add", blocks.index, SUM_BLOCK * width), extent)
+        extent, length = scope.scalar(v.extent), int(SUM_BLOCK // within) * width
+        with code.loop(0, extent, length, running) as blocks:
+            stop = code.intrinsic("smin", code.binary("add", blocks.index, length), extent)
             sums = run_loop(scope, v, width, body, zero, (blocks.index, stop))
             blocks.carried = [
                 code.binary("fadd", t, code.cast("fpext", x, "double")) for t, x in zip(blocks.carried, sums)

@@ -1,13 +1,16 @@
 """Writing out short loops, so that their rounds share terms and run side by side."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 
+from hilo.hlo.dims import Variable
 from hilo.kernel import terms
 from hilo.kernel.nest import Nest, typical
-from hilo.kernel.product import is_sum_of_products
+from hilo.kernel.product import is_sum_of_products, offsets_in
 from hilo.kernel.rewriting import bind, swap
 from hilo.kernel.terms import Inside, Term, walk
+from hilo.targets.cpu.loops.accesses import lane_stride
 from hilo.targets.cpu.loops.vectorize import Vectorizer
 
 _SHORT_LOOP, _MOST_COPIES, _MOST_TERMS = 4, 8, 600
@@ -19,7 +22,8 @@ def unrolled(nest: Nest, vectorizer: Vectorizer) -> Nest:
     windows = [fold for fold in nest.folds if _is_window(fold, nest)]
     if not windows or len(nest.terms) * _WIDEST_WINDOW > _MOST_TERMS:
         return nest
-    nest = replace(nest, stores=tuple(swap(nest.stores, {fold: _by_rows(fold) for fold in windows})))
+    neighbours = vectorizer.plan(nest).order[-2:-1]
+    nest = replace(nest, stores=tuple(swap(nest.stores, {fold: _by_lines(fold, neighbours) for fold in windows})))
     return _with_neighbours_together(nest, vectorizer)
 
 
@@ -41,9 +45,18 @@ def _is_window(fold: Term, nest: Nest) -> bool:
     return bool(fold.op.combiner) and (is_padded or is_square) and fold.variables >= set(nest.loops)
 
 
-def _by_rows(fold: Term) -> Term:
-    """The fold with a whole row of taps in each step."""
-    *outer, tap = fold.op.loops
+def _by_lines(fold: Term, neighbours: Sequence[Variable]) -> Term:
+    """The fold with a whole line of taps in each step: one along which its `neighbours` lie, and share its loads."""
+    offsets = offsets_in(fold.args)
+
+    def runs_with_neighbours(tap: Variable) -> bool:
+        return any(
+            (step := lane_stride(x, tap)) not in (None, 0) and lane_stride(x, v) == step
+            for x in offsets
+            for v in neighbours
+        )
+
+    *outer, tap = sorted(fold.op.loops, key=runs_with_neighbours)
     if not (outer and isinstance(tap.extent, int) and 0 < tap.extent <= _WIDEST_WINDOW):
         return fold
     value, initial = fold.args

@@ -69,8 +69,10 @@ class Scores:
             *regions(scope, self.outer.rows, Section(self.values, self.outer.depth), self.rows, ALWAYS),
         ]
 
-    def multiply(self, scope: Scope, stale: Value, regions: Sequence[Region]) -> tuple[Scope, Section, Term]:
-        """Run the product into scratch. Gives the outer product's rows in terms of that, and the keys that it needs."""
+    def multiply(
+        self, scope: Scope, stale: Value, regions: Sequence[Region], made: Sequence[Term]
+    ) -> tuple[Scope, Section, list[Term]]:
+        """Run the product into scratch. Gives the keys that are needed, and what is `made` from the scores there."""
         code, macro, plan, rows = self.code, self.macro, self.plan, self.rows
         scope, panels = self._panels_needed(scope, stale)
         keys = plan.column_count
@@ -92,11 +94,11 @@ class Scores:
 
         row, key = (linearize(side.loops, [v.extent for v in side.loops]) for side in (plan.rows, plan.panel))
         score = terms.load(memory, (row - rows.start) * pitch + key, plan.fold.dtype)
-        weights, depth = swap([self.outer.rows.term], {plan.fold: score}), self.outer.depth
+        weights, depth = swap(made, {plan.fold: score}), self.outer.depth
         if keys != plan.column_count:
             depth = (variable("shown", keys),)
             weights = rename(weights, {self.outer.depth[0]: depth[0]}, {self.outer.depth[0]: depth})
-        return scope, Section(self.values, depth), weights[0]
+        return scope, Section(self.values, depth), weights
 
     def _panels_needed(self, scope: Scope, stale: Value) -> tuple[Scope, Dim]:
         """A masked key still spoils the result if it or its value is not finite, so then all are needed."""

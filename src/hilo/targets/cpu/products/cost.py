@@ -2,10 +2,11 @@
 
 import math
 
+from hilo.hlo.dims import tuning_size
 from hilo.kernel.nest import count
 from hilo.kernel.product import Factor
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
-from hilo.targets.cpu.machine import Machine
+from hilo.targets.cpu.machine import LINE_BYTES, Machine
 from hilo.targets.cpu.products.problem import Problem
 from hilo.targets.cpu.products.schedule import Schedule, schedules
 
@@ -26,11 +27,22 @@ def _cycles(plan: Schedule, problem: Problem) -> float:
         steps, totals = math.ceil(depth / plan.tile.terms_in_step), math.ceil(depth / _SECTION)
         multiplying = rows * columns * (tuning.both_loaded * steps * multiply + tuning.across_lanes * totals)
     else:
-        multiplying = rows * vectors * depth * max(1, 0.5 + tuning.broadcast / plan.tile.registers) * multiply
+        multiplying = rows * vectors * depth * _slowdown(plan) * multiply
     writing = rows * vectors * _epilogue(plan, problem)
-    staging = 0 if plan.rows_lie_ready else panels * rows * depth / plan.lanes * _copying(plan, plan.rows)
+    staging = panels * rows * depth / plan.lanes * _copying(plan, plan.rows) if plan.copies_rows else 0
     packing = 0 if plan.panel_lies_ready else count(plan.panel.term.variables) / plan.lanes * _copying(plan, plan.panel)
     return products * (multiplying + writing + staging) + packing * max(1, machine.cores / (products * panels))
+
+
+def _slowdown(plan: Schedule) -> float:
+    """What a tile loses to reading its rows."""
+    tuning = plan.machine.tuning
+    narrow = max(1, 0.5 + tuning.broadcast / plan.tile.registers)
+    if not plan.by_tables:
+        return narrow
+    step = lane_stride(plan.rows.term.op.dim, plan.depth[-1])
+    is_near = step is not None and abs(tuning_size(step)) * plan.tile.dtype.size < LINE_BYTES
+    return tuning.tabled if is_near else tuning.tabled**2 * narrow
 
 
 def _epilogue(plan: Schedule, problem: Problem) -> float:

@@ -11,11 +11,11 @@ from hilo.kernel import terms
 from hilo.kernel.nest import Nest, count
 from hilo.kernel.product import Span
 from hilo.kernel.rewriting import bind, renamed_loops, swap
-from hilo.kernel.terms import Load
+from hilo.kernel.terms import Load, is_plain_load
 from hilo.targets.cpu.code.frame import Frame, Stream
 from hilo.targets.cpu.code.llvm import I64, Value
 from hilo.targets.cpu.code.scope import Scope
-from hilo.targets.cpu.loops.emitter import emit_nest
+from hilo.targets.cpu.loops.emitter import emit_nest, emit_terms
 from hilo.targets.cpu.products.attention import Scores, scores_schedule
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.macro_kernel import ALWAYS, FRESH, NEVER, Copies, MacroKernel, Matrix, Section
@@ -68,15 +68,17 @@ class _ProductKernel:
     def emit(self) -> None:
         code, plan, macro, blocking = self.code, self.plan, self.macro, self.blocking
         self.frame.kernel.tasks = self.task.extent
+        starts = (x for load in self.nest.terms if is_plain_load(load) for x in load.args[1:])
+        emit_terms(self.frame, self.frame.scope, list(starts))
         scope = self._enter(self.frame.task)
         stale = code.compare("ne", code.load(I64, self.frame.scratch), scope.scalar(self.leader))
         code.store(scope.scalar(self.leader), self.frame.scratch)
 
         sums = Matrix(macro.reserve(blocking.height * plan.panel_width * plan.fold.dtype.size), plan.panel_width)
-        section, weights = self.section, None
+        section, made = self.section, [plan.rows.term, *self.problem.row_stores]
         if self.scores:
             regions = macro.regions(scope, plan.panel, section, self.columns, stale)
-            scope, section, weights = self.scores.multiply(scope, stale, regions)
+            scope, section, made = self.scores.multiply(scope, stale, regions, made)
         epilogue = self._epilogue(sums.start)
         is_replaced = NEVER  # Whether each section of the leading factor takes the place of the last.
         if blocking.copies != self.sections:
@@ -87,7 +89,7 @@ class _ProductKernel:
         with code.loop(0, scope.scalar(self.sections)) as loop:
             inner = scope.inside(self.number, loop.index)
             panel = macro.panel(inner, self.section, self.columns, of_panel)
-            matrices = macro.rows(inner, section, self.rows, of_rows, weights), panel, sums
+            matrices = macro.rows(inner, section, self.rows, of_rows, made if plan.attention else ()), panel, sums
             sizes = self.rows.length, self.columns.length, section.length
             regions = [] if macro.is_thin else self._regions(inner, stale, is_replaced, epilogue)
             prefetches = macro.prefetch_list(inner, regions, sizes)
@@ -119,7 +121,8 @@ class _ProductKernel:
     def _streams(self) -> bool:
         """Whether each task reads a panel of its own, straight from a buffer."""
         is_regular = isinstance(self.task.extent, int) and self.leader is self.task and not self.blocking.rows_lead
-        return is_regular and self.plan.panel_lies_ready and self.frame.is_whole_kernel
+        is_fixed = self.plan.panel_lies_ready and not self.plan.panel.term.args[1:]
+        return is_regular and is_fixed and self.frame.is_whole_kernel
 
     def _or_next_kernels(self, region: Region, is_last_section: Value) -> list[Region]:
         """The panel after a thread's last is another thread's. Its own next one belongs to the next such kernel."""

@@ -13,7 +13,7 @@ from hilo.hlo.dims import Dim, Variable, ceil_div, exact_quotient, most, product
 from hilo.hlo.indexing import linearize
 from hilo.kernel import terms
 from hilo.kernel.nest import Nest, count
-from hilo.kernel.product import Cover, Factor, Span, offsets_in
+from hilo.kernel.product import Cover, Factor, Span, offsets_in, part_with
 from hilo.kernel.rewriting import bind
 from hilo.kernel.terms import Inside, Load, Term, walk
 from hilo.targets.cpu.code.frame import Frame
@@ -29,11 +29,15 @@ from hilo.targets.cpu.products.tile import Operands, Tile, multiply_tile
 
 
 class Matrix(NamedTuple):
-    """`pitch` is the elements from row to row, or from column to column of a panel; `step` those along the sum."""
+    """`pitch` is the elements from row to row, or from column to column of a panel; `step` those along the sum.
+
+    Where those vary, `tables` have the offsets of the rows and of the terms.
+    """
 
     start: Value
     pitch: Dim
     step: Dim = 1
+    tables: tuple[Value, Value] | None = None
 
 
 class Copies(NamedTuple):
@@ -108,23 +112,34 @@ class MacroKernel:
             self._fill(scope, memory, line + cover.place * pitch, value, loops)
         return Matrix(self.code.advance(memory, scope.scalar(copies.slot * size), self.panel_element), pitch, step)
 
-    def rows(self, scope: Scope, section: Section, rows: Span, copies: Copies, term: Term | None = None) -> Matrix:
-        """The block of `rows`, in place if possible. `term` stands in for the plan's."""
+    def rows(self, scope: Scope, section: Section, rows: Span, copies: Copies, made: Sequence[Term] = ()) -> Matrix:
+        """The block of `rows`, in place if possible. `made` is a term to stand in for the plan's, then other stores."""
         plan = self.plan
         if plan.rows_lie_ready:
             return self.in_place(scope, plan.rows, section, rows)
-        cover = rows.cover(offsets_in([plan.rows.term] * (term is None)))
-        (value,) = bind([term or plan.rows.term], {**section.values, **cover.values})
+        cover = rows.cover([] if made else offsets_in([plan.rows.term]))
+        value, *stores = bind(made or [plan.rows.term], {**section.values, **cover.values})
+        if plan.by_tables:
+            return self._tabled(scope, section, rows, cover, value)
         height, pitch = most(rows.length), self._padded(section.length)
         memory, first = self.reserve(copies.slots * height * pitch * value.dtype.size), copies.slot * height * pitch
         start = self.code.advance(memory, scope.scalar(first), self.element)
-        if term is None and plan.copies_rows_across:
+        if not made and plan.copies_rows_across:
             copy, loops = Matrix(start, 1, height), _along_span(cover, section, value)
         else:
             copy, loops = Matrix(start, pitch), (*cover.loops, *section.depth)
         with self.code.when(copies.stale):
-            self._fill(scope, memory, first + cover.place * copy.pitch + section.place * copy.step, value, loops)
+            place = first + cover.place * copy.pitch + section.place * copy.step
+            self._fill(scope, memory, place, value, loops, *stores)
         return copy
+
+    def _tabled(self, scope: Scope, section: Section, rows: Span, cover: Cover, load: Term) -> Matrix:
+        along = part_with(load.op.dim, section.depth)
+        starts, steps = (self.reserve(8 * most(x.length)) for x in (rows, section))
+        size = load.dtype.size
+        self._fill(scope, starts, cover.place, terms.position((load.op.dim - along) * size), cover.loops)
+        self._fill(scope, steps, section.place, terms.position(along * size), section.depth)
+        return Matrix(self.frame.pointers[load.op.memory], 0, 0, (starts, steps))
 
     def in_place(self, scope: Scope, factor: Factor, section: Section, span: Span) -> Matrix:
         plan, cover = self.plan, span.cover([])
@@ -139,8 +154,10 @@ class MacroKernel:
         lanes = self.plan.machine.lanes(self.plan.tile.dtype.size)
         return ((most(length) + lanes - 1) // (2 * lanes) * 2 + 1) * lanes
 
-    def _fill(self, scope: Scope, memory: Value, offset: Dim, value: Term, loops: tuple[Variable, ...]) -> None:
-        emit_nest(self.frame, scope, Nest((terms.store(memory, offset, value),), loops).coalesced())
+    def _fill(
+        self, scope: Scope, memory: Value, offset: Dim, value: Term, loops: tuple[Variable, ...], *others: Term
+    ) -> None:
+        emit_nest(self.frame, scope, Nest((*others, terms.store(memory, offset, value)), loops).coalesced())
 
     def prefetch_list(self, scope: Scope, regions: Sequence[Region], sizes: tuple[Dim, Dim, Dim]) -> PrefetchList:
         """A list for the tiles to work through while they multiply these sizes."""
@@ -192,8 +209,12 @@ class MacroKernel:
 
         def one(row: Value, tall: int, register: Value, wide: int) -> None:
             column = code.binary("mul", register, tile.columns_in_register)
+            if rows.tables:
+                own_rows = rows.start, code.advance(rows.tables[0], row, "i64"), rows.tables[1]
+            else:
+                own_rows = at(rows, row, self.element), scope.scalar(rows.pitch), scope.scalar(rows.step)
             operands = Operands(
-                *(at(rows, row, self.element), scope.scalar(rows.pitch), scope.scalar(rows.step)),
+                *own_rows,
                 *(at(panel, column, self.panel_element), scope.scalar(panel.pitch), scope.scalar(panel.step)),
                 *(code.advance(at(sums, row, tile.kind.element), column, tile.kind.element), scope.scalar(sums.pitch)),
                 *(scope.scalar(depth), accumulate, prefetches),

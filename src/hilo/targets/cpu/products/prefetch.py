@@ -115,7 +115,7 @@ class Prefetcher:
 def _as_runs(region: Region) -> _Runs | None:
     access = region.access
     used = variables_of(access.op.dim)
-    if any(v not in region.loops and v not in region.scope.positions for v in used):
+    if not all(v in region.loops or v in region.scope.positions or v.source in region.scope.values for v in used):
         return None
     used = used.union(*(variables_of(v.extent) for v in used))
     bare = terms.load(access.op.memory, access.op.dim, access.dtype)

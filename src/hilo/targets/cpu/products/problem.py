@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from hilo.hlo import ops
@@ -21,19 +21,24 @@ class Problem:
     """`fold` is the sum of `lhs` times `rhs`, and the rest of `nest` is its epilogue.
 
     Each factor has the loops that the other lacks: the matrices' sizes. Those that both have number separate products.
+    Attention may have `row_stores` too, of what it finds out about each row of weights.
     """
 
     nest: Nest
     fold: Term
     lhs: Factor
     rhs: Factor
+    row_stores: tuple[Term, ...] = ()
 
     @staticmethod
     def of(nest: Nest) -> Problem | None:
+        row_stores = tuple(x for x in nest.stores if not set(nest.loops) <= x.variables)
+        nest = replace(nest, stores=tuple(x for x in nest.stores if x not in row_stores))
         found = contractions(nest.stores)
-        if len(found) != 1 or nest.serial or any(not set(nest.loops) <= x.variables for x in nest.stores):
+        if len(found) != 1 or nest.serial or (row_stores and not nest.attention):
             return None
-        return Problem(nest, found[0], *matrices(found[0], nest.loops))
+        lhs, rhs = matrices(found[0], nest.loops)
+        return Problem(nest, found[0], lhs, rhs, row_stores)
 
     @cached_property
     def epilogue_offsets(self) -> list[Dim]:

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from hilo.hlo.dims import Dim, Variable, ceil_div, product, substitute, tuning_size, variable
+from hilo.hlo.dims import Dim, Variable, ceil_div, product, substitute, tuning_size, variable, variables_of
 from hilo.kernel.attention import Attention
 from hilo.kernel.nest import count
-from hilo.kernel.product import Factor, by_stride, contractions, first_offset, runs
+from hilo.kernel.product import Factor, by_stride, contractions, first_offset, part_with, runs
 from hilo.kernel.terms import Load, Term, is_plain_load
 from hilo.targets.cpu.elements.micro_kernels import MicroKernel, micro_kernel_for, micro_kernel_of
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
@@ -23,7 +23,8 @@ from hilo.targets.cpu.products.tile import Tile
 class Schedule:
     """`fold` is the sum over `depth` of `rows` times `panel`. The nest's other loops number separate products.
 
-    The vector lanes hold the panel's columns, or else run `along_sum`.
+    The vector lanes hold the panel's columns, or else run `along_sum`. With `by_tables`, rows that do not lie ready are
+    read where they are all the same.
     """
 
     fold: Term
@@ -34,6 +35,7 @@ class Schedule:
     micro_kernel: MicroKernel
     attention: Attention | None = None
     along_sum: bool = False
+    by_tables: bool = False
 
     @property
     def lanes(self) -> int:
@@ -61,7 +63,7 @@ class Schedule:
         if self._has_padded_panels:
             return widest
         has_few_rows = count(self.rows.loops) < tuning.few_rows // 2
-        if self.attention or not (self.rows_lie_ready or self.panel_streams or has_few_rows):
+        if self.attention or (self.copies_rows and not (self.panel_streams or has_few_rows)):
             widest = min(widest * tuning.wider_panels, widest * math.ceil(tuning_size(columns) / widest))
         elif self.along_sum and self.rows_lie_ready and has_few_rows:
             widest //= 2  # More tasks to share out.
@@ -86,6 +88,10 @@ class Schedule:
     def rows_lie_ready(self) -> bool:
         """Whether the tiles can read the rows where they are."""
         return self._lies_along_sum(self.rows)
+
+    @property
+    def copies_rows(self) -> bool:
+        return not (self.rows_lie_ready or self.by_tables)
 
     @cached_property
     def panel_lies_ready(self) -> bool:
@@ -128,8 +134,9 @@ class Schedule:
         offset, tuning = first_offset(factor.term), self.machine.tuning
         run = next(runs(factor.loops if is_across else self.depth, [offset]))
         stride, idle = lane_stride(offset, run[-1]), max(self.lanes / max(count(run), 1), 1)
+        is_near = stride in (0, 1) and idle < 4
         return idle * (
-            tuning.in_order if stride in (0, 1) else tuning.shuffled if stride in SHORT_STRIDES else tuning.transposed
+            tuning.in_order if is_near else tuning.shuffled if stride in SHORT_STRIDES else tuning.transposed
         )
 
     def is_far(self, term: Term) -> bool:
@@ -144,12 +151,22 @@ def schedules(problem: Problem, machine: Machine) -> Iterator[Schedule]:
         kernel = micro_kernel_of(fold.args[0], machine, swapped=rows is rhs)
         if kernel and count(panel.loops) > thin and not contractions([panel.term]):
             whole = Schedule(fold, rows, panel, by_stride(fold.op.loops, rows.term), machine, kernel, attention)
-            oriented.append(_with_stretches(whole, problem))
+            if all(x.variables.isdisjoint(panel.loops) for x in problem.row_stores):
+                oriented.append(_with_stretches(whole, problem))
     if min(count(lhs.loops), count(rhs.loops)) <= thin:
         yield from (x for x in oriented if attention or x.suits_thin_tiles)
     else:
         yield from oriented
         yield from (along_sum(x) for x in oriented if x.lanes >= 4 and not attention)
+        yield from (replace(x, by_tables=True) for x in oriented if _suits_tables(x))
+
+
+def _suits_tables(plan: Schedule) -> bool:
+    """Whether an element's offset is that of its row plus that of its term."""
+    rows = plan.rows
+    if plan.attention or plan.rows_lie_ready or not is_plain_load(rows.term):
+        return False
+    return variables_of(part_with(rows.term.op.dim, plan.depth)).isdisjoint(rows.loops)
 
 
 def _with_stretches(whole: Schedule, problem: Problem) -> Schedule:

@@ -1,7 +1,8 @@
 """The innermost step of a matrix product: a tile of sums held in registers.
 
 Usually one factor, the panel, has its columns in the vector lanes. The other, the rows, is broadcast an element at a
-time from wherever it lies, so a weight can be used without a packed copy.
+time from wherever it lies, so a weight can be used without a packed copy. So can a convolution's patches, by way of a
+table of the rows' offsets and one of the terms'.
 
 Where both factors run along the sum in memory, the lanes can follow the sum instead. Then nothing is copied and no
 lane is idle however few the rows are, but each result ends with a sum across its lanes.
@@ -14,7 +15,8 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from hilo.hlo.dtypes import DType
-from hilo.targets.cpu.code.llvm import I64, VOID, Function, Type, Unit, Value, constant, integers, zeros
+from hilo.targets.cpu.code.frame import word
+from hilo.targets.cpu.code.llvm import I64, PTR, VOID, Function, Type, Unit, Value, constant, integers, zeros
 from hilo.targets.cpu.elements.elementwise import memory_element
 from hilo.targets.cpu.elements.micro_kernels import MicroKernel
 from hilo.targets.cpu.machine import LINE_BYTES, Machine
@@ -82,7 +84,8 @@ class Tile(NamedTuple):
 class Operands(NamedTuple):
     """`sums[r, c] = Σ rows[r, k] * panel[c, k]`, added to what `sums` holds if `accumulate`.
 
-    A pitch is the elements from one `r` or `c` to the next, and a step those from one `k` to the next.
+    A pitch is the elements from one `r` or `c` to the next, and a step those from one `k` to the next. If the rows' are
+    addresses instead, they are of tables with the offset in bytes for each.
     """
 
     rows: Value
@@ -115,6 +118,8 @@ class _TileWriter(ABC):
     def __init__(self, code: Function, tile: Tile, operands: Operands) -> None:
         self.code, self.tile, self.kind, self.given = code, tile, tile.kind, operands
         self.multiply_add = partial(tile.micro_kernel.step, code)
+        tabled = range(tile.rows if operands.row_pitch.type == PTR else 0)
+        self._row_starts = [code.advance(operands.rows, word(code, operands.row_pitch, r)) for r in tabled]
 
     @abstractmethod
     def _step(self, k: Value, sums: list[Value], mask: Value | None = None) -> list[Value]:
@@ -185,6 +190,8 @@ class _TileWriter(ABC):
         return self.code.binary("fadd" if self.kind.is_float else "add", x, y)
 
     def _row(self, r: int, k: Value) -> Value:
+        if self._row_starts:
+            return self.code.advance(self._row_starts[r], word(self.code, self.given.row_step, k))
         return self._at(self.given.rows, self.given.row_pitch, r, self.given.row_step, k, self.tile.dtype)
 
     def _column(self, c: int, k: Value) -> Value:

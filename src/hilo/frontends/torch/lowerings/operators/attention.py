@@ -10,6 +10,7 @@ from hilo.frontends.torch.lowerings.operators.products import batched_product
 from hilo.frontends.torch.lowerings.operators.softmax import masked_softmax
 from hilo.frontends.torch.lowerings.operators.tiled_attention import FEWEST_SCORES, Tiling
 from hilo.frontends.torch.lowerings.table import aten, decline_if, lowering
+from hilo.hlo import ops
 from hilo.hlo.dims import concrete, hint
 from hilo.hlo.dtypes import DType
 
@@ -74,14 +75,15 @@ def flash_attention(
     is_causal: bool,
     mask: Array | None,
     scale: float | None,
-) -> tuple[Array, Array]:
+) -> list[Array]:
     decline_if(dropout_p)
     keys, values = _for_each_query_head(key, query), _for_each_query_head(value, query)
     weights, logsumexp = masked_softmax(_scores(query, keys, mask, is_causal, scale), -1)
-    # The CPU's fused kernel gives the result alone. Either form is right at any size, so only the backward one assumes.
-    if not c.for_gpu and hint(query.dims[-2] * key.dims[-2]) >= FEWEST_SCORES:
-        logsumexp = Tiling.of(query, key, mask, is_causal, _scale(query, scale), c.is_sharded).logsumexp()
-    return batched_product(weights.to(value.dtype), values, "qk,kd->qd"), logsumexp
+    results = [batched_product(weights.to(value.dtype), values, "qk,kd->qd"), logsumexp]
+    if hint(query.dims[-2] * key.dims[-2]) < FEWEST_SCORES:
+        return results
+    # One kernel can give both only if nothing reads the statistics before the result is made.
+    return Array(c, c.pack(x.node for x in results)).emit(ops.OptimizationBarrier()).unpack()
 
 
 @lowering(aten._scaled_dot_product_flash_attention_for_cpu_backward)

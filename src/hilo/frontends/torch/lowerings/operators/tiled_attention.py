@@ -1,4 +1,4 @@
-"""What training needs of attention over long sequences, with the scores in memory only a tile at a time.
+"""The gradients of attention over long sequences, with the scores in memory only a tile at a time.
 
 A tile is a few heads, by a run of queries, by a run of keys: small enough to stay in the cache between the kernels that
 make and use it. Tiles that a causal mask hides are left out. All have one size, so the last along an axis moves back to
@@ -9,8 +9,6 @@ from __future__ import annotations
 
 import math
 from typing import NamedTuple
-
-import numpy as np
 
 from hilo.frontends.torch.lowerings.array import Array, Size, where
 from hilo.frontends.torch.lowerings.loops import for_loop, window, with_window
@@ -122,14 +120,6 @@ class Tiling(NamedTuple):
             scores = where(later >= earlier, scores, -math.inf) if earlier else scores
         return scores
 
-    def logsumexp(self) -> Array:
-        """Zero for a query that is shown no key."""
-        zero = self.query.widened().like(0)
-        [result] = for_loop(
-            0, self.turns(self.queries), _logsumexp_of_run, self, [zero.broadcast_to(self.query.dims[:-1])]
-        )
-        return result
-
     def gradients(self, grad: Array, value: Array, logsumexp: Array, expected: Array) -> list[Array]:
         """Of the queries, keys and values. `expected` is each query's `grad` times its result."""
         given = _Backward(self, *(_grouped(x, value) for x in (grad, value, logsumexp, expected)))
@@ -156,24 +146,6 @@ def _starts(batch: Array, head: Array, run: _Run) -> dict[int, Array]:
 
 def _across(of_queries: Array, of_keys: Array) -> Array:
     return contract(of_queries, "bhgqd", of_keys, "bhkd", "bhgqk")
-
-
-def _logsumexp_of_run(turn: Array, tiling: Tiling, result: Array) -> list[Array]:
-    def add_keys(number: Array, fixed: tuple[Tiling, Array, Array, _Run], peak: Array, total: Array) -> list[Array]:
-        tiling, *place = fixed
-        scores = tiling.scores(_Tile(*place, tiling.keys.run(number)))  # type: ignore[call-arg, arg-type]
-        higher = peak.maximum(scores.max([_KEY]))
-        return [higher, total * (peak - higher).exp() + (scores - higher.unsqueeze(_KEY)).exp().sum([_KEY])]
-
-    batch, head, queries = tiling.place(turn, tiling.queries)
-    stop = turn.like(tiling.keys.runs)
-    if tiling.is_causal:
-        stop = stop.minimum((queries.start + (tiling.queries.side - 1)) / tiling.keys.side + 1)
-    dims = tiling.batch, tiling.heads, result.dims[_GROUP], tiling.queries.side
-    least = float(np.finfo(result.dtype.numpy).min)  # Unlike minus infinity, it can be subtracted from itself.
-    first = [result.like(x).broadcast_to(dims) for x in (least, 0)]
-    peak, total = for_loop(0, stop, add_keys, (tiling, batch, head, _Run(queries.start, None)), first)
-    return [with_window(result, _starts(batch, head, queries), where(total.eq(0), 0, peak + total.log()))]
 
 
 def _gradients_of_run(turn: Array, given: _Backward, grad_query: Array, *wholes: Array) -> list[Array]:
