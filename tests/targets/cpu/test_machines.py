@@ -69,6 +69,21 @@ def test_a_tile_keeps_its_sums_in_registers(name):
     assert not re.search(r"\(%rsp\)|\[sp", loop)
 
 
+@pytest.mark.parametrize("name", MACHINES)
+@pytest.mark.parametrize(("features", "taps"), [(16, 3), (32, 3), (32, 2), (64, 2)])
+def test_a_tile_that_reads_by_tables_keeps_its_sums_in_registers(name, features, taps):
+    text = f"""x = f32[4,64,{59 + taps},{59 + taps}] parameter(0)  w = f32[{features},64,{taps},{taps}] parameter(1)
+        y = f32[4,{features},60,60] convolution(x, w), window={{size={taps}x{taps}}}, dim_labels=bf01_oi01->bf01"""
+    loops = loops_of_tiles(listing(text, MACHINES[name], "asm"))
+    assert loops and not any(re.search(r"mm\d.*\(%rsp\)|\(%rsp\).*mm\d|q\d+, \[sp", loop) for loop in loops)
+
+
+def loops_of_tiles(assembly):
+    tiles = re.findall(r"^tile\d+:.*?\.Lfunc_end", assembly, re.S | re.M)
+    blocks = [block for tile in tiles for block in re.split(r"^(?=\.LBB)", tile, flags=re.M)]
+    return [found[0] for block in blocks if (found := re.match(r"(\.LBB\w+):.*\s\1$", block, re.S | re.M))]
+
+
 @pytest.mark.parametrize(
     ("name", "program"),
     [
@@ -77,9 +92,7 @@ def test_a_tile_keeps_its_sums_in_registers(name):
     ],
 )
 def test_no_tile_spills_on_arm(name, program):
-    tiles = re.findall(r"^tile\d+:.*?\.Lfunc_end", listing(TILED[program], ARM_CORES[name], "asm"), re.S | re.M)
-    blocks = [block for tile in tiles for block in re.split(r"^(?=\.LBB)", tile, flags=re.M)]
-    loops = [found[0] for block in blocks if (found := re.match(r"(\.LBB\w+):.*\s\1$", block, re.S | re.M))]
+    loops = loops_of_tiles(listing(TILED[program], ARM_CORES[name], "asm"))
     assert any(re.search("fmla|sdot|smull", loop) for loop in loops)
     assert sum(loop.count("[sp") for loop in loops) == 0
 

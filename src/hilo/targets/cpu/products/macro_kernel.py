@@ -37,7 +37,7 @@ class Matrix(NamedTuple):
     start: Value
     pitch: Dim
     step: Dim = 1
-    tables: tuple[Value, Value] | None = None
+    tables: Sequence[Value] = ()
 
 
 class Copies(NamedTuple):
@@ -120,7 +120,7 @@ class MacroKernel:
         cover = rows.cover([] if made else offsets_in([plan.rows.term]))
         value, *stores = bind(made or [plan.rows.term], {**section.values, **cover.values})
         if plan.by_tables:
-            return self._tabled(scope, section, rows, cover, value)
+            return self._tabled(scope, section, rows, cover, value, copies)
         height, pitch = most(rows.length), self._padded(section.length)
         memory, first = self.reserve(copies.slots * height * pitch * value.dtype.size), copies.slot * height * pitch
         start = self.code.advance(memory, scope.scalar(first), self.element)
@@ -133,13 +133,15 @@ class MacroKernel:
             self._fill(scope, memory, place, value, loops, *stores)
         return copy
 
-    def _tabled(self, scope: Scope, section: Section, rows: Span, cover: Cover, load: Term) -> Matrix:
-        along = part_with(load.op.dim, section.depth)
-        starts, steps = (self.reserve(8 * most(x.length)) for x in (rows, section))
-        size = load.dtype.size
-        self._fill(scope, starts, cover.place, terms.position((load.op.dim - along) * size), cover.loops)
-        self._fill(scope, steps, section.place, terms.position(along * size), section.depth)
-        return Matrix(self.frame.pointers[load.op.memory], 0, 0, (starts, steps))
+    def _tabled(self, scope: Scope, section: Section, rows: Span, cover: Cover, load: Term, copies: Copies) -> Matrix:
+        along, tables = part_with(load.op.dim, section.depth), []
+        sides = (rows, cover.place, cover.loops, load.op.dim - along), (section, section.place, section.depth, along)
+        for side, place, loops, offset in sides:
+            memory, first = self.reserve(8 * copies.slots * most(side.length)), copies.slot * most(side.length)
+            with self.code.when(copies.stale):
+                self._fill(scope, memory, first + place, terms.position(offset * load.dtype.size), loops)
+            tables.append(self.code.advance(memory, scope.scalar(first), "i64"))
+        return Matrix(self.frame.pointers[load.op.memory], 0, 0, tables)
 
     def in_place(self, scope: Scope, factor: Factor, section: Section, span: Span) -> Matrix:
         plan, cover = self.plan, span.cover([])

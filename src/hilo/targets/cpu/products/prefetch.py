@@ -28,8 +28,8 @@ _DENSITY_STEPS = 48
 """Densities are rounded up coarsely, so that similar kernels share their tiles."""
 
 _SPARSE = 2 / _DENSITY_STEPS
-_AT_ONCE = 8
-_FEWEST_LINES, _MOST_FETCHES = 8, 8
+_AT_ONCE = _MOST_FETCHES = 8
+_FEWEST_LINES = 8
 
 
 class Region(NamedTuple):
@@ -74,10 +74,11 @@ def write_prefetch_list(frame: Frame, regions: Sequence[Region], work: Value, ty
     if not wanted:
         return NO_PREFETCHES
     words, end = frame.reserve(8 * (_FIRST + total(x.most_lines for x in wanted) + _AT_ONCE)), [constant(I64, _FIRST)]
-    code.store(words, code.advance(words, _FIRST, "i64"))  # Something near to fetch, if no condition holds.
     for runs in wanted:
         with code.when(runs.region.condition, end):
             end[0] = _append(frame, runs.region.scope, runs, runs.region.loops, words, end[0])
+    near = code.splat(code.cast("ptrtoint", words, "i64"), _AT_ONCE)  # For the fetches that run past the end.
+    code.store(near, code.advance(words, end[0], "i64"))
     length = code.binary("shl", code.binary("sub", end[0], _FIRST), _FRACTION)
     code.store(code.binary("udiv", length, code.intrinsic("smax", work, 1)), code.advance(words, _STEP, "i64"))
     code.store(constant(I64, _FIRST << _FRACTION), code.advance(words, _NEXT, "i64"))
@@ -94,18 +95,19 @@ class Prefetcher:
         # The first-level cache is the better goal, but it can await only a few lines at once.
         self._level = 1 if prefetches.density <= _SPARSE else 2
         if self._fetches:
-            self._step = code.binary("udiv", code.binary("mul", word(code, self._words, _STEP), work), self._fetches)
+            self._step = code.binary("mul", word(code, self._words, _STEP), work)
 
     def start(self) -> Value:
         return word(self._code, self._words, _NEXT) if self._fetches else constant(I64, 0)
 
     def fetch(self, place: Value) -> Value:
         code = self._code
-        for _ in range(self._fetches):
-            line = code.load(PTR, code.advance(self._words, code.binary("lshr", place, _FRACTION), "i64"))
-            code.prefetch(line, self._level)
-            place = code.binary("add", place, self._step)
-        return place
+        if not self._fetches:
+            return place
+        first = code.advance(self._words, code.binary("lshr", place, _FRACTION), "i64")
+        for number in range(self._fetches):
+            code.prefetch(code.load(PTR, code.advance(first, number, "i64")), self._level)
+        return code.binary("add", place, self._step)
 
     def finish(self, place: Value) -> None:
         if self._fetches:
@@ -121,8 +123,8 @@ def _as_runs(region: Region) -> _Runs | None:
     bare = terms.load(access.op.memory, access.op.dim, access.dtype)
     nest = Nest((bare,), tuple(v for v in region.loops if v in used)).coalesced()
     strides = {v: lane_stride(nest.offsets[0], v) for v in nest.loops if v not in nest.bounding}
-    dense = {v: x for v, x in strides.items() if isinstance(x, int) and 0 < x * access.dtype.size < LINE_BYTES}
-    if not dense:
+    dense = {v: x for v, x in strides.items() if isinstance(x, int) and 0 < abs(x) * access.dtype.size < LINE_BYTES}
+    if max(dense.values(), default=0) <= 0:
         return None
     scope = region.scope
     for v in dense:  # The shorter of them, such as a window's taps, stay on much the same lines.

@@ -18,6 +18,9 @@ from hilo.targets.cpu.machine import Machine
 from hilo.targets.cpu.products.problem import Problem, strides, unwidened
 from hilo.targets.cpu.products.tile import Tile
 
+_MOST_TABLED_ROWS = 6
+"""Each takes a register for its address. When those run short, LLVM loads early, and spills the sums."""
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -75,7 +78,8 @@ class Schedule:
 
     def tile_for(self, height: int) -> Tile:
         dtypes = self.rows.term.dtype, self.panel.term.dtype
-        return Tile.best(self.machine, self.micro_kernel, dtypes, height, self.panel_width, self.along_sum)
+        tile = Tile.best(self.machine, self.micro_kernel, dtypes, height, self.panel_width, self.along_sum)
+        return tile._replace(rows=min(tile.rows, _MOST_TABLED_ROWS)) if self.by_tables and tile.registers > 1 else tile
 
     def strides(self, factor: Factor) -> tuple[Dim, Dim] | None:
         return strides(factor, self.depth)
