@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain, compress
 from typing import NamedTuple
 
 from hilo.buffers.program import ALIGNMENT
@@ -97,11 +98,7 @@ class _Occupancy:
         ends = (start + self.leaves, end + self.leaves)
         above = {node >> level for node in ends for level in range(1, node.bit_length())}
         obstacles = [self.sometime[node] for node in spans] + [self.throughout[node] for node in above]
-        position = 0
-        for low, high in sorted(block for edges in obstacles if edges for block in zip(edges[::2], edges[1::2])):
-            if low >= position + size:
-                break
-            position = max(position, high)
+        position = _lowest_gap(list(chain.from_iterable(obstacles)), size)
         for edges in [self.throughout[node] for node in spans] + [self.sometime[node] for node in above.union(spans)]:
             _occupy(edges, position, position + size)
         return position
@@ -115,6 +112,12 @@ class _Occupancy:
             if high & 1:
                 yield high - 1
             low, high = (low + 1) >> 1, high >> 1
+
+
+def _lowest_gap(edges: list[int], size: int) -> int:
+    """Among blocks that may overlap. Sorted apart, a gap lies between each high edge and the next low one."""
+    lows, highs = sorted(edges[::2]), [0, *sorted(edges[1::2])]
+    return next(compress(highs, map(size.__le__, map(operator.sub, lows, highs))), highs[-1])
 
 
 def _occupy(edges: list[int], low: int, high: int) -> None:

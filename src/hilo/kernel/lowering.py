@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from hilo.hlo import ops
 from hilo.hlo.analysis.index_maps import covers, name_loops, reads, starts
-from hilo.hlo.dims import Dim, Variable, minimum, product, total, variables_of
+from hilo.hlo.dims import Dim, Variable, concrete, minimum, product, total, tuning_size, variables_of
 from hilo.hlo.dtypes import DType
 from hilo.hlo.indexing import Index, delinearize, element_offset
 from hilo.hlo.module import Computation, Instruction
@@ -17,6 +17,8 @@ from hilo.kernel.attention import Attention
 from hilo.kernel.elements import Elements, from_memory, inline
 from hilo.kernel.nest import Nest
 from hilo.kernel.terms import TRUE
+
+_MOST_EDGES = 8
 
 
 def lower_fusion(body: Computation) -> list[Nest]:
@@ -77,7 +79,7 @@ def _pack(node: Instruction, result: int) -> Nest:
 
 
 def _concatenate(node: Instruction, result: int) -> list[Nest]:
-    """Parts of one shape share a nest, and so share whatever they are computed from."""
+    """Parts of one shape share a nest, and so share whatever they are computed from. Edges join the first."""
     assert isinstance(node.op, ops.Concatenate)
     d = node.op.dimension
     parts: dict[Dims, list[tuple[Instruction, Dim]]] = {}
@@ -85,13 +87,26 @@ def _concatenate(node: Instruction, result: int) -> list[Nest]:
     for x in node.operands:
         parts.setdefault(x.shape.dims, []).append((x, start))
         start += x.shape.dims[d]
-    nests = []
+    edges = [(x, start, k) for dims in _edges(node) for x, start in parts.pop(dims) for k in range(concrete(dims[d]))]
+    nests: list[Nest] = []
     for dims, alike in parts.items():
         index, loops, elements = _loops_over(Shape(node.shape.dtype, dims, node.shape.layout))
-        offsets = (element_offset(node.shape, (*index[:d], index[d] + start, *index[d + 1 :])) for _, start in alike)
-        stores = (terms.store(result, offset, elements.at(x, index)) for offset, (x, _) in zip(offsets, alike))
+        stores = []
+        for x, start, i in [*edges * (not nests), *((x, start, index[d]) for x, start in alike)]:
+            offset = element_offset(node.shape, (*index[:d], i + start, *index[d + 1 :]))
+            stores.append(terms.store(result, offset, elements.at(x, (*index[:d], i, *index[d + 1 :]))))
         nests.append(Nest(tuple(stores), loops))
     return nests
+
+
+def _edges(node: Instruction) -> list[Dims]:
+    """The sizes of the parts that add a few elements to long rows. By themselves they would visit every row again."""
+    assert isinstance(node.op, ops.Concatenate)
+    d = node.op.dimension
+    narrow = [x.shape.dims for x in node.operands if x.shape.dims[d] in range(1, _MOST_EDGES + 1)]
+    are_long = all(x.shape.dims in narrow or tuning_size(x.shape.dims[d]) >= 4 * _MOST_EDGES for x in node.operands)
+    are_few = len(narrow) < len(node.operands) and sum(concrete(dims[d]) for dims in narrow) <= _MOST_EDGES
+    return list(dict.fromkeys(narrow)) if d == node.shape.minor_dimension and are_long and are_few else []
 
 
 def _update(node: Instruction, first: int) -> Nest:

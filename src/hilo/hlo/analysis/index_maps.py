@@ -6,6 +6,7 @@ They add positions to the ops' dimension maps. Fusion uses them to count work, a
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -51,6 +52,7 @@ def _candidates(size: Dim, preferred: Sequence[Variable]) -> Iterator[Variable]:
     yield from (variable(f"i{number}_{size}", size) for number in count())
 
 
+@lru_cache(1 << 10)
 def covers(index: Index, dims: Dims) -> bool:
     """Whether, as its variables run, `index` meets every element of an array exactly once."""
     position, count = linearize(index, dims), product(dims)

@@ -22,6 +22,9 @@ from hilo.passes.fusion.group import IN_PLACE, Group, Loops, Visit, Visits, dest
 MAX_MEMBERS, MAX_REPEATS, MAX_PARTS = 400, 64, 4
 """Bounds on a kernel's code: instructions, copies that one merge makes, and parts of a concatenation inside it."""
 
+MAX_OUTPUTS, MAX_INPUTS = 12, 64
+"""More streams than a core follows save no time, and each later merge would have to look at them all."""
+
 _MOST_DIVISIONS = 32
 """In one index. Reshapes that cut across each other double their number at each step."""
 
@@ -198,7 +201,13 @@ def plan_merge(
         raise Refusal(f"{root.op.name} writes its own results")
     if len(producer.members) + len(consumer.members) > MAX_MEMBERS * (2 if is_weightless(producer) else 1):
         raise Refusal("the kernel would be too long")
-    if any(isinstance(x.op, ops.Concatenate) and len(x.operands) > MAX_PARTS for x in producer.members):
+    if outputs and len(outputs) + len(consumer.outputs) > MAX_OUTPUTS:
+        raise Refusal("the kernel would store too many values")
+    is_wider = len(producer.reads) > 1 and not isinstance(consumer.root.op, ops.Concatenate)
+    if is_wider and len(consumer.reads) > MAX_INPUTS:
+        raise Refusal("the kernel would read too many arrays")
+    parts = (len(x.operands) for x in producer.members if isinstance(x.op, ops.Concatenate))
+    if producer.has(ops.Concatenate) and max(parts) > MAX_PARTS:
         raise Refusal("a concatenation has too many parts")
     if any(visit.is_factor for visit in visits):
         is_picked = picks_matrices(producer, model)

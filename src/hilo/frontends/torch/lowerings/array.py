@@ -200,6 +200,10 @@ class Array(Operators):
         edges = [padding.get(d, ops.Padding()) for d in range(self.rank)]
         return self._new(self.builder.pad(self.node, self.like(value).node, edges))
 
+    def stored(self) -> Array:
+        """The same, but in memory, with its axes in this order. Nothing is fused across it."""
+        return self.flatten().emit(ops.OptimizationBarrier()).reshape(self.dims)
+
     def positions(self, axis: int, dtype: DType = DType.S32) -> Array:
         """The index along `axis` of each element."""
         return self._new(self.builder.iota(self.dims, self.axis(axis), dtype))

@@ -70,7 +70,9 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
     code, stride = frame.code, _stride(scope, term)
     kind = Type(memory_element(term.dtype), scope.width_of(term.variables))
     if kind.lanes > 1 and stride not in (1, *SHORT_STRIDES):
-        return code.load(kind, _pointers(frame, scope, term), _mask(scope, term, [term.args[0]]))
+        if (mask := _mask(scope, term, [term.args[0]])) or stride is not None:
+            return code.load(kind, _pointers(frame, scope, term), mask)
+        return code.gather(kind, *_start_and_offsets(frame, scope, term))
     for_all, by_lane = _conditions(scope, term.args[0])
     mask, places, wide = _mask(scope, term, by_lane), None, kind
     if kind.lanes == 1 or stride == 1:
@@ -160,10 +162,14 @@ def _mask(scope: Scope, access: Term, conditions: Sequence[Term]) -> Value | Non
     return reduce(partial(scope.code.binary, "and"), masks) if masks else None
 
 
-def _pointers(frame: Frame, scope: Scope, access: Term) -> Value:
+def _start_and_offsets(frame: Frame, scope: Scope, access: Term) -> tuple[Value, Value]:
     shared, varying = scope.split(access.op.dim)
     offsets = frame.code.splat(scope.vector(varying), scope.width_of(access.variables))
-    return frame.code.advance(address(frame, scope, access, shared), offsets, memory_element(access.dtype))
+    return address(frame, scope, access, shared), offsets
+
+
+def _pointers(frame: Frame, scope: Scope, access: Term) -> Value:
+    return frame.code.advance(*_start_and_offsets(frame, scope, access), memory_element(access.dtype))
 
 
 def _span(stride: int) -> int:

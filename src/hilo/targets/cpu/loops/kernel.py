@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from hilo.hlo.dims import Dim, Variable, variable
-from hilo.kernel.nest import Nest, count
+from hilo.kernel.nest import Nest, count, typical
 from hilo.kernel.partition import Partition
 from hilo.kernel.rewriting import bind, renamed_loops
 from hilo.targets.cpu.code.frame import Frame
@@ -44,7 +44,13 @@ def _partition(nest: Nest, plan: VectorPlan) -> Partition:
     shared = [v for v in plan.order if v not in nest.serial and all(v in term.variables for term in hoisted)]
     share = max(TASK_CYCLES / max(plan.cycles, 1), 1 / _MOST_TASKS)
     granules = {v: plan.width for v in (plan.lane, plan.across) if v}
-    return Partition.of(shared, max(int(count(shared) * share), 1), granules)
+    points = max(int(count(shared) * share), 1)
+    if plan.lane and plan.across and shared[-2:] == [plan.lane, plan.across]:
+        # Only one loop can be cut, and squares need a part of both. So the other stays whole.
+        if typical(plan.lane) <= 2 * plan.width:
+            shared[-2:] = plan.across, plan.lane
+        points = max(points, plan.width * typical(shared[-1]))
+    return Partition.of(shared, points, granules)
 
 
 def _one_task(nest: Nest, plan: VectorPlan, partition: Partition, task: Variable) -> tuple[Nest, VectorPlan]:

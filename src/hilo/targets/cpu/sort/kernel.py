@@ -42,7 +42,8 @@ class _Sorter:
         self._others = [d for d in shapes[0].effective_layout.major_to_minor if d != op.dimension]
         self._length, self._rows = shapes[0].dims[op.dimension], product(shapes[0].dims[d] for d in self._others)
         lanes = frame.machine.lanes(I32.bits // 8)
-        wanted_spread = maximum(maximum(ceil_div(self._length, _LONGEST_RUN), lanes // maximum(self._rows, 1)), 1)
+        rows_for_each = ceil_div(self._rows, frame.machine.cores if hint(self._length) > _LONGEST_RUN else 1)
+        wanted_spread = maximum(maximum(ceil_div(self._length, _LONGEST_RUN), lanes // maximum(rows_for_each, 1)), 1)
         self._group = maximum(lanes // wanted_spread, 1)
         self._spread = lanes // self._group
         self._order = Order(frame, op.to_apply)

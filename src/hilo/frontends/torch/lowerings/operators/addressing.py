@@ -31,26 +31,32 @@ def checked(c: Context, index: Array, size: Dim, error: type[Exception], message
 
 
 class Selection:
-    """The slices of an array at `indices`, by axis. The indices broadcast together; their axes go at `position`."""
+    """The slices of an array at `indices`, by axis. The indices broadcast together; their axes go at `position`.
 
-    def __init__(self, x: Array, indices: dict[int, Array], position: int | None = None) -> None:
-        self.x, self.axes = x, tuple(indices)
+    If `is_batched`, the first axis of the indices runs along that of the array.
+    """
+
+    def __init__(
+        self, x: Array, indices: dict[int, Array], position: int | None = None, is_batched: bool = False
+    ) -> None:
+        self.x, self.axes, self.batch = x, tuple(indices), (0,) * is_batched
         first, *rest = broadcast(*indices.values())
         self.starts, self.vector_dim = stack([first, *map(first.like, rest)], -1) if rest else first, first.rank
         position = self.axes[0] if position is None else position
-        kept = [x.dims[d] for d in other_dimensions(x.rank, self.axes)]
+        kept = [x.dims[d] for d in other_dimensions(x.rank, self.batch + self.axes)]
         self.dims = (*kept[:position], *first.dims, *kept[position:])
         self.window = other_dimensions(len(self.dims), range(position, position + first.rank))
 
     def read(self) -> Array:
-        sizes = tuple(1 if d in self.axes else size for d, size in enumerate(self.x.dims))
-        return self.x.emit(ops.Gather(self.window, self.axes, self.axes, self.vector_dim, sizes), self.starts)
+        sizes = tuple(1 if d in self.batch + self.axes else size for d, size in enumerate(self.x.dims))
+        op = ops.Gather(self.window, self.axes, self.axes, self.vector_dim, sizes, self.batch, self.batch)
+        return self.x.emit(op, self.starts)
 
     def write(self, values: Array, combine: Combine = overwrite) -> Array:
         if 0 in self.dims:
             return self.x
         body = scalar_function(self.x.builder, combine, [self.x.dtype] * 2)
-        op = ops.Scatter(body, self.window, self.axes, self.axes, self.vector_dim)
+        op = ops.Scatter(body, self.window, self.axes, self.axes, self.vector_dim, self.batch, self.batch)
         return self.x.emit(op, self.starts, self.x.like(values).broadcast_to(self.dims))
 
 

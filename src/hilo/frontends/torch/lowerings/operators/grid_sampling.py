@@ -11,11 +11,12 @@ from hilo.frontends.torch.lowerings.context import Context
 from hilo.frontends.torch.lowerings.operators.addressing import Selection, add
 from hilo.frontends.torch.lowerings.operators.interpolation import CUBIC_SHARPNESS, cubic_kernel
 from hilo.frontends.torch.lowerings.table import aten, lowering
-from hilo.hlo.dims import Dim
+from hilo.hlo.dims import Dim, hint
 from hilo.hlo.dtypes import DType
 
 LINEAR, NEAREST, CUBIC = range(3)
 ZEROS, BORDER, REFLECTION = range(3)
+_MANY_CHANNELS = 8
 
 
 class _Tap(NamedTuple):
@@ -62,14 +63,28 @@ class _Sampler:
         left = position.floor()
         return [_Tap(left, left + 1 - position, -slope * scale), _Tap(left + 1, position - left, slope * scale)]
 
-    def corners(self, x: Array, grid: Array) -> Iterator[tuple[dict[int, Array], Array, tuple[_Tap, ...]]]:
-        """For each neighbouring pixel: its indices by axis, whether it is inside the image, and its taps."""
+    def corners(self, x: Array, grid: Array) -> Iterator[tuple[Array, Array, tuple[_Tap, ...]]]:
+        """For each neighbouring pixel: its number, whether it is inside the image, and its taps."""
         axes = range(x.rank - 1, 1, -1)
         coordinates = [grid.widened().at(-1, i) for i in range(len(axes))]
         for taps in product(*map(self._taps, coordinates, (x.dims[d] for d in axes))):
             inside = reduce(Array.__and__, ((t.place >= 0) & (t.place < x.dims[d]) for d, t in zip(axes, taps)))
-            indices = {d: where(inside, t.place.to(DType.S32), -1) for d, t in zip(axes, taps)}
-            yield {0: inside.positions(0)} | dict(sorted(indices.items())), inside.unsqueeze(-1), taps
+            number = reduce(add, (t.place.to(DType.S32) * x.count(range(d + 1, x.rank)) for d, t in zip(axes, taps)))
+            yield where(inside, number, -1), inside.unsqueeze(-1), taps
+
+
+def _pixels(c: Context, x: Array) -> Array:
+    """With the channels last. If they lie so too, a CPU reads all of a pixel's at once."""
+    x = x.move_axis(1, -1)
+    return x.stored() if not c.for_gpu and hint(x.dims[-1]) >= _MANY_CHANNELS else x
+
+
+def _image(c: Context, pixels: Array) -> Array:
+    return _pixels(c, pixels.move_axis(-1, 1)).move_axis(-1, 1)
+
+
+def _at(pixels: Array, numbers: Array) -> Selection:
+    return Selection(pixels, {1: numbers}, position=0, is_batched=True)
 
 
 def _cubic_slope(distance: Array, near: bool) -> Array:
@@ -84,21 +99,22 @@ def _weight(taps: tuple[_Tap, ...], differentiated: int | None = None) -> Array:
 
 @lowering(aten.grid_sampler_2d, aten.grid_sampler_3d)
 def sample(c: Context, x: Array, grid: Array, mode: int, padding: int, align_corners: bool) -> Array:
+    pixels = _pixels(c, x.flatten(2))
     terms = (
-        where(inside, Selection(x, indices).read().widened(), 0) * _weight(taps).unsqueeze(-1)
-        for indices, inside, taps in _Sampler(mode, padding, align_corners).corners(x, grid)
+        where(inside, _at(pixels, numbers).read().widened(), 0) * _weight(taps).unsqueeze(-1)
+        for numbers, inside, taps in _Sampler(mode, padding, align_corners).corners(x, grid)
     )
-    return reduce(add, terms).move_axis(-1, 1)
+    return _image(c, reduce(add, terms))
 
 
 @lowering(aten.grid_sampler_2d_backward, aten.grid_sampler_3d_backward)
 def sample_backward(
     c: Context, grad: Array, x: Array, grid: Array, mode: int, padding: int, align_corners: bool
 ) -> tuple[Array, Array]:
-    grad = grad.widened().move_axis(1, -1)
-    grad_x, grad_grid = grad.like(0).broadcast_to(x.dims), [grad.like(0)] * (x.rank - 2)
-    for indices, inside, taps in _Sampler(mode, padding, align_corners).corners(x, grid):
-        grad_x = Selection(grad_x, indices).write(grad * _weight(taps).unsqueeze(-1), add)
-        pull = where(inside, grad * Selection(x, indices).read(), 0).sum([-1])
+    grad, pixels = _pixels(c, grad).widened(), _pixels(c, x.flatten(2))
+    grad_x, grad_grid = grad.like(0).broadcast_to(pixels.dims), [grad.like(0)] * (x.rank - 2)
+    for numbers, inside, taps in _Sampler(mode, padding, align_corners).corners(x, grid):
+        grad_x = _at(grad_x, numbers).write(grad * _weight(taps).unsqueeze(-1), add)
+        pull = where(inside, grad * _at(pixels, numbers).read(), 0).sum([-1])
         grad_grid = [total + pull * _weight(taps, i) for i, total in enumerate(grad_grid)]
-    return grad_x, stack(grad_grid, -1)
+    return _image(c, grad_x), stack(grad_grid, -1)

@@ -78,12 +78,14 @@ def group_norm(
 
 @lowering(aten.native_group_norm_backward)
 def group_norm_backward(c: Context, grad: Array, x: Array, mean: Array, rstd: Array, weight: Array | None) -> Three:
-    groups, axes, others = mean.dims[1], range(2, x.rank + 1), other_dimensions(x.rank, [1])
-    grad, rstd = grad.widened(), rstd.unsqueeze(*axes)
+    """Two sums over each channel's pixels give all that the three gradients need."""
+    groups, axes, pixels = mean.dims[1], range(2, x.rank + 1), range(3, x.rank + 1)
+    grad, rstd = _grouped(grad, groups), rstd.unsqueeze(*axes)
     normalized = (_grouped(x, groups) - mean.unsqueeze(*axes)) * rstd
-    weighted = _grouped(_affine(grad, weight and _per_channel(weight, x), None), groups)
-    grad_x = _input_gradient(weighted, normalized, rstd, axes)
-    return grad_x, (grad * normalized.reshape(x.dims)).sum(others), grad.sum(others)
+    sums, weight = [(grad * normalized).sum(pixels), grad.sum(pixels)], weight and weight.reshape(grad.dims[1:3])
+    along, shift = ((_affine(y, weight, None).sum([2]) / grad.count(axes)).unsqueeze(*axes) for y in sums)
+    grad_x = (_affine(grad, weight and weight.spread(grad.dims, [1, 2]), None) - shift - normalized * along) * rstd
+    return grad_x, sums[0].sum([0]), sums[1].sum([0])
 
 
 @lowering(aten._native_batch_norm_legit_no_training)
