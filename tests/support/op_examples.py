@@ -48,7 +48,7 @@ _BEGINNINGS = {
     "begin-collective-permute": "source_target_pairs={{0,0}}",
 }
 _BEGUN = {name: f"a = {name}(x), {rest}  r = f32[3,4] end-collective(a)" for name, rest in _BEGINNINGS.items()}
-NOT_IN_XLA = (*_BEGUN, "end-collective", "dft", "dot-nibbles", "fma", "hadamard", "label")
+NOT_IN_XLA = (*_BEGUN, "end-collective", "dft", "dot-nibbles", "fma", "hadamard", "label", "running-fold")
 _MATRIX = "a = f32[2,2] constant({{4, 1}, {1, 3}})\n"
 
 EXAMPLES = {
@@ -130,6 +130,7 @@ EXAMPLES = {
     "reduce-window": """zero = f32[] constant(0)
         r = reduce-window(x, zero), window={size=2x2 stride=1x2 pad=0_1x1_0 lhs_dilate=2x1 rhs_dilate=1x2},
         to_apply=sum""",
+    "running-fold": "zero = f32[] constant(0)  r = running-fold(x, zero), to_apply=sum",
     "replica-id": "r = replica-id()",
     "reshape": "r = f32[2,6] reshape(x)",
     "reverse": "r = reverse(x), dimensions={1}",

@@ -86,14 +86,14 @@ class Elements:
                 for start in starts(node, index):
                     moved[start.dimension] = terms.clamped_index((yield *start.read[:2], guard), start.limit)
                 return (yield from _first_inside(reads(node, index, moved=moved), guard, dtype))
-            case ops.Hadamard(block):
-                return (yield from self._transformed(node.operands[0], block, index, guard))
+            case ops.RowTransform():
+                return (yield from self._transformed(node, index, guard))
             case ops.Reduction() | ops.Contraction():
                 return (yield from self._fold(node, index, guard))
         raise UnsupportedError(f"A kernel cannot hold {node.shape} {op.name}.", at=node.source)
 
-    def _transformed(self, x: Instruction, block: int, index: Index, guard: Term) -> Steps:
-        row, place, outer = index[:-1], index[-1], self._loops
+    def _transformed(self, node: Instruction, index: Index, guard: Term) -> Steps:
+        (x, *others), row, place, outer = node.operands, index[:-1], index[-1], self._loops
         of_row = _bearing_on(row, guard)
         preferred = [place, *outer] if isinstance(place, Variable) and not place.source else outer
         (v,) = name_loops(x.shape.dims[-1:], of_row.variables.union(*map(terms.loop_variables, row)), preferred)
@@ -101,8 +101,12 @@ class Elements:
         self._loops = [v, *outer]
         value = yield x, (*row, v), of_row
         self._loops = outer
-        op = terms.Transform((v,), _sum(value.dtype), block=block)
-        whole = terms.make(op, (value, terms.position(v)), value.dtype)
+        initial = yield from _read_all([Read(y, ()) for y in others], TRUE)
+        if isinstance(node.op, ops.Hadamard):
+            op = terms.Transform((v,), _sum(value.dtype), block=node.op.block)
+        else:
+            op = terms.Transform((v,), _update(node.op.computations[0]))
+        whole = terms.make(op, (value, terms.position(v), *initial), value.dtype)
         return terms.load(terms.TRANSFORMED, place, value.dtype, guard, after=[whole])
 
     def _fold(self, node: Instruction, index: Index, guard: Term) -> Steps:
@@ -110,7 +114,7 @@ class Elements:
         types = [leaf.dtype for leaf in node.shape.leaves()]
         if isinstance(op, ops.Reduction):
             initial = yield from _read_all([Read(x, ()) for x in node.operands[len(types) :]], guard)
-            update = tuple(inline(op.to_apply, [terms.make(Slot(k), (), t) for k, t in enumerate(types * 2)]))
+            update = _update(op.to_apply)
         else:
             initial, update = [constant(0, types[0])], _sum(types[0])
         if update == _sum(types[0]) and not (isinstance(op, ops.ReduceWindow) and op.is_short):
@@ -156,6 +160,11 @@ def inline(computation: Computation, arguments: Sequence[Term]) -> list[Term]:
 def combine(update: Sequence[Term], running: Sequence[Term], new: Sequence[Term]) -> list[Term]:
     """One step of a fold."""
     return swap(update, {terms.make(Slot(k), (), x.dtype): x for k, x in enumerate([*running, *new])})
+
+
+def _update(combiner: Computation) -> tuple[Term, ...]:
+    slots = [terms.make(Slot(k), (), x.shape.dtype) for k, x in enumerate(combiner.parameters)]
+    return tuple(inline(combiner, slots))
 
 
 def _sum(dtype: DType) -> tuple[Term]:

@@ -88,10 +88,12 @@ class Fold:
 class Transform(Fold):
     """A row, after Hadamard's transform of each `block`. Arguments: an element, and its place in the row.
 
+    Without a `block` it is the row's running fold instead, and a third argument is the initial value.
+
     Its value is memory, which a load from `TRANSFORMED` reads.
     """
 
-    block: int = 1
+    block: int = 0
 
 
 TRANSFORMED = "transformed"

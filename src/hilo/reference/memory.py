@@ -27,8 +27,14 @@ def array_at(address: int, shape: Shape) -> Array:
     )
 
 
+def _is_row_major(shape: Shape) -> bool:
+    return shape.layout is None or shape.layout == Layout.row_major(shape.rank)
+
+
 def arranged(array: Array, shape: Shape) -> Array:
     """A logical array as one of physical dimensions: a view, unless tiles need padding, which is zero."""
+    if _is_row_major(shape):
+        return array
     layout = shape.effective_layout
     array = array.transpose(layout.major_to_minor)
     for tile in layout.tiles:
@@ -55,9 +61,11 @@ def _tiled(array: Array, tile: tuple[int, ...]) -> Array:
 
 def from_memory(memory: Array, shape: Shape) -> Array:
     """The inverse of `to_memory`: a view, unless it is tiled or packed."""
-    layout = shape.effective_layout
     if shape.dtype.is_packed:
         memory = unpack(memory, shape.dtype, sizes_of(shape.physical_dims))
+    if _is_row_major(shape):
+        return memory
+    layout = shape.effective_layout
     for count in reversed(range(len(layout.tiles))):
         before = Layout(layout.minor_to_major, layout.tiles[:count]).physical_dims(shape.dims)
         memory = _untiled(memory, len(layout.tiles[count]), sizes_of(before))

@@ -90,6 +90,14 @@ def reduce_window(step: Step, *operands: Array) -> Value:
     return _finish(step, combine(initial, arrays))
 
 
+@rule(ops.RunningFold)
+def running_fold(step: Step, x: Array, initial: Array) -> Value:
+    combine, runs, first = _prepare(step, [np.moveaxis(x, -1, 0), initial])
+    for reach in (1 << level for level in range((x.shape[-1] - 1).bit_length()) if x.size):
+        runs = [np.concatenate([runs[0][:reach], *combine(_take(runs, 0, -reach), _take(runs, reach))])]
+    return _finish(step, [np.moveaxis(combine(first, runs)[0], 0, -1)])
+
+
 @rule(ops.Sort)
 def sort(step: Step, *operands: Array) -> Value:
     """A stable merge sort. Whatever the comparator does, the result is a permutation."""

@@ -191,6 +191,7 @@ _WITHOUT_COUNTERPART = (
     ops.Fma,
     ops.Hadamard,
     ops.Label,
+    ops.RunningFold,
     *ops.BEGINNINGS.values(),
     ops.EndCollective,
 )

@@ -115,6 +115,9 @@ def has_memory(tensor: torch.Tensor) -> bool:
     return _C._has_storage(tensor) and not tensor._is_zerotensor()
 
 
+EXTENSION_PATH: str = _C.__file__
+"""The library through which all of torch's native functions can be found."""
+
 CAN_SWAP_MEMORY = hasattr(_C.StorageBase, "_swap_data_ptr_")
 
 
@@ -185,7 +188,9 @@ below_autograd = _C._AutoDispatchBelowAutograd
 @contextmanager
 def without_modes(autocast: bool = False) -> Iterator[None]:
     """Hide what hilo does for itself from the user's modes, and unless `autocast` from that too."""
-    with _disable_current_modes(), _C.DisableTorchFunction(), nullcontext() if autocast else _C._DisableAutocast():
+    has_modes = _C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
+    modes = _disable_current_modes() if has_modes else nullcontext()
+    with modes, _C.DisableTorchFunction(), nullcontext() if autocast else _C._DisableAutocast():
         yield
 
 

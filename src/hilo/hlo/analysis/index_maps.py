@@ -124,10 +124,10 @@ def reads(node: Instruction, index: Index, folded: Index = (), moved: dict[int, 
             if dtype.bits > x.shape.dtype.bits:
                 return [Read(x, (*index, part)) for part in range(dtype.bits // x.shape.dtype.bits)]
             return [Read(x, index[: x.shape.rank])]
-        case (
-            ops.GetTupleElement() | ops.Hadamard()
-        ):  # A kernel transforms each row once, and so reads each element once.
+        case ops.GetTupleElement():
             return [Read(operands[0], index)]
+        case ops.RowTransform():  # A kernel transforms each row once, and so reads each element once.
+            return [Read(x, index[: x.shape.rank]) for x in operands]
         case ops.Concatenate(d):
             parts, position = [], index[d]
             for x in operands:

@@ -7,6 +7,7 @@ from hilo.hlo.dimension_maps import DimensionMap, aligned, linked
 from hilo.hlo.dims import concrete, exact_quotient, minimum
 from hilo.hlo.dtypes import DType, Kind
 from hilo.hlo.op import Op
+from hilo.hlo.ops.reductions import RowTransform
 from hilo.hlo.shape import Dims, Shape
 
 
@@ -65,7 +66,7 @@ class Dft(Op, name="dft"):
         return Shape(x.dtype, (x.dims[0], self.parts, self.frequencies, x.dims[3]))
 
 
-class Hadamard(Op, name="hadamard"):
+class Hadamard(RowTransform, name="hadamard"):
     """hilo's own: each `block` of the last dimension times Sylvester's matrix of ±1."""
 
     block: int
@@ -75,9 +76,6 @@ class Hadamard(Op, name="hadamard"):
         self.require(self.block > 0 and self.block.bit_count() == 1, "needs a block that is a power of two")
         self.require(exact_quotient(x.dims[-1], self.block) is not None, "cannot cut {} into such blocks", x)
         return Shape(x.dtype, x.dims)
-
-    def dimension_map(self, *operands: Shape) -> DimensionMap:
-        return [aligned(x.rank, (x.rank - 1,)) for x in operands]
 
 
 class DotNibbles(Op, name="dot-nibbles"):

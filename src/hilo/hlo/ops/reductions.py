@@ -60,6 +60,25 @@ class ReduceWindow(Reduction, name="reduce-window"):
         return [aligned(x.rank, sliding(self.window)) for x in operands]
 
 
+class RowTransform(Op):
+    """Each element of the result depends on others along the last dimension of the first operand."""
+
+    def dimension_map(self, *operands: Shape) -> DimensionMap:
+        return [aligned(x.rank, (x.rank - 1,)) if x.rank else () for x in operands]
+
+
+class RunningFold(RowTransform, name="running-fold"):
+    """hilo's own: along the last dimension, the initial value combined with all elements so far, in order."""
+
+    to_apply: Computation
+
+    def infer(self, x: Shape, initial: Shape) -> Shape:
+        self.require(x.is_array and x.rank > 0, "does not accept {}", x)
+        self.require_match("the initial value", initial, Shape(x.dtype))
+        self.require_signature(self.to_apply, [Shape(x.dtype)] * 2, Shape(x.dtype))
+        return Shape(x.dtype, x.dims)
+
+
 class Sort(Op, name="sort"):
     """Sorts N arrays together. `to_apply` takes a pair from each array and says whether the first goes first."""
 

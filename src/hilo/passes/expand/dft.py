@@ -20,7 +20,7 @@ _RADIX = 16
 _LARGEST_PRIME = 127
 """A length with a larger factor is cheaper as a convolution."""
 
-LONGEST_UNSPLIT = 2048
+LONGEST_UNSPLIT = 4096
 """A longer transform would outgrow the caches, so it is done as two of about its square root."""
 
 

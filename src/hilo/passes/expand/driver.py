@@ -18,6 +18,9 @@ Expansion: TypeAlias = Callable[..., Formula | Sequence[Formula] | None]
 
 RULES: dict[type[Op], Rule] = {}
 
+_STEPS = (ops.Dft, ops.RunningFold)
+"""What expansions give that a target may or may not have a kernel for. Each may become shorter ones."""
+
 _E = TypeVar("_E", bound=Expansion)
 
 
@@ -47,7 +50,7 @@ class Expand:
         pending: Container[type[Op]] = RULES
         computation = without_special_attributes(computation)
         while any(type(node.op) in pending and not self.has_kernel_for(node) for node in computation.instructions):
-            computation, pending = rewrite(computation, self._apply_rule), [ops.Dft]  # It may become shorter ones.
+            computation, pending = rewrite(computation, self._apply_rule), _STEPS
         return fit_combiners(computation)
 
     def _apply_rule(self, b: Builder, node: Instruction) -> Instruction | None:

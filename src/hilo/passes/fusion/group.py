@@ -17,7 +17,7 @@ Loops = frozenset[Variable]
 
 _IN_KERNELS = (
     *(ops.Elementwise, ops.View, ops.BitcastConvert, ops.Iota, ops.GetDimensionSize, ops.Concatenate, ops.Pad),
-    *(ops.DynamicOp, ops.IndexedOp, ops.Reduction, ops.Contraction, ops.Hadamard),
+    *(ops.DynamicOp, ops.IndexedOp, ops.Reduction, ops.Contraction, ops.RowTransform),
 )
 IN_PLACE = (ops.DynamicUpdateSlice, ops.Scatter)
 

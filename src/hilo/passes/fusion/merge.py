@@ -35,7 +35,7 @@ _FEW_ROWS, _FEW_RESULTS, _LARGE = 4, 64, 1 << 16
 _SCATTERED = 16
 """How much dearer an op is under a gather along the last dimension, where each of its loads goes lane by lane."""
 
-_FOLDS = (ops.Reduction, ops.Contraction, ops.Hadamard)
+_FOLDS = (ops.Reduction, ops.Contraction, ops.RowTransform)
 _WEIGHTLESS = (ops.View, ops.Constant, ops.Iota, ops.GetDimensionSize, ops.Convert, ops.BitcastConvert)
 _DECODING = (
     *(*_WEIGHTLESS, ops.Add, ops.Subtract, ops.Multiply, ops.Fma),
@@ -64,7 +64,7 @@ def growth(node: Instruction) -> int:
 def is_long_fold(node: Instruction) -> bool:
     """Whether it passes over a row, and one long enough for each kernel to take in an order of its own."""
     if not isinstance(node.op, ops.Reduction):
-        return isinstance(node.op, ops.Hadamard)
+        return isinstance(node.op, ops.RowTransform)
     return not (isinstance(count := product(folded_dims(node)), int) and count <= _WRITTEN_OUT)
 
 
@@ -131,6 +131,8 @@ class Merge:
                 raise Refusal(f"{node.op.name} would be computed at {len(here)} places")
             if len(here) > 1 and _depends_on_order(node) and len({visit.at for visit in here}) > 1:
                 raise Refusal("a sum that is computed twice may be rounded in two ways")
+            if isinstance(node.op, ops.RunningFold) and not all(map(self._goes_by_rows, here)):
+                raise Refusal("a running fold would be repeated for parts of its rows")
             for visit in here:
                 is_scattered = any(v.source for i in visit.at[-1:] for v in variables_of(i))
                 self.work += own_work(node, self._evaluations(node, visit), model) * (_SCATTERED if is_scattered else 1)
@@ -172,6 +174,12 @@ class Merge:
             if loops <= level
         ]
         return min(around, default=points(loops)) if loops else 1
+
+    def _goes_by_rows(self, visit: Visit) -> bool:
+        """Whether the kernel's innermost loop runs along each row, and the others number the rows."""
+        rows, along, loops = Visit(visit.at[:-1]).loops, Visit(visit.at[-1:]).loops, self.consumer.loops
+        is_from_data = any(v.source for i in visit.at for v in variables_of(i))
+        return not is_from_data and along == set(loops[:1]) and rows == set(loops[1:])
 
     def _can_store(self, node: Instruction, visit: Visit) -> bool:
         is_level = (visit.loops == frozenset(self.consumer.loops) and not visit.is_factor) or visit.loops in self.rows

@@ -119,7 +119,7 @@ class FusionPlanner:
             raise Refusal("its value must be in memory")
         if len(readers) > 1 and (group.outputs or (len(readers) > _MOST_CONSUMERS and not is_weightless(group))):
             raise Refusal(f"{len(readers)} kernels use it")
-        if len(readers) > 1 and group.has((ops.Reduction, ops.Hadamard)) and any(map(is_long_fold, group.members)):
+        if len(readers) > 1 and group.has((ops.Reduction, ops.RowTransform)) and any(map(is_long_fold, group.members)):
             raise Refusal("a reduction is computed once, so that it is rounded in one way")
         merges = [self._plan(group, reader, is_stored=False) for reader in readers]
         if len(merges) == 1 and (merges[0].work <= 1.01 * group.work or group.has(ops.Contraction)):

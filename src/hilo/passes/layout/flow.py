@@ -16,7 +16,7 @@ def carriers(node: Instruction) -> Sequence[Instruction]:
             return [x for x in node.operands if x.shape.dims]
         case ops.Reduction() | ops.Scatter():
             return node.operands[: len(node.operands) // 2]
-        case ops.View() | ops.Pad() | ops.DynamicOp() | ops.Hadamard() if node.shape.is_array:
+        case ops.View() | ops.Pad() | ops.DynamicOp() | ops.RowTransform() if node.shape.is_array:
             return node.operands[:1]
         case ops.BitcastConvert() if node.shape.rank == node.operands[0].shape.rank:
             return node.operands

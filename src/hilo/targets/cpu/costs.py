@@ -8,6 +8,8 @@ from hilo.hlo.op import Op
 from hilo.targets.cpu.machine import Machine
 from hilo.targets.cpu.tuning import Tuning
 
+_SCAN_STEPS = 8
+
 
 def op_cycles(op: Op, dtype: DType, tuning: Tuning) -> float:
     match op:
@@ -19,6 +21,9 @@ def op_cycles(op: Op, dtype: DType, tuning: Tuning) -> float:
             cycles = tuning.long_function
         case ops.Hadamard(block):
             cycles = block.bit_length()
+        case ops.RunningFold(combiner):
+            steps = (x for x in combiner.instructions if isinstance(x.op, ops.Elementwise))
+            return _SCAN_STEPS * sum(op_cycles(x.op, dtype, tuning) for x in steps)
         case _:
             cycles = tuning.transcendental if isinstance(op, ops.Transcendental) else 1
     is_slow = cycles > 1 and (dtype.is_integer or (dtype is DType.F64 and cycles > tuning.root))

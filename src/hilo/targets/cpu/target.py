@@ -64,8 +64,11 @@ class CpuTarget(Backend):
         return CpuCostModel(self.machine)
 
     def has_kernel_for(self, instruction: Instruction) -> bool:
+        from hilo.passes.expand.scans import fits_one_row
         from hilo.targets.cpu.fourier import suits_kernel
 
+        if isinstance(instruction.op, ops.RunningFold):
+            return fits_one_row(instruction.op, instruction.shape)
         if isinstance(instruction.op, ops.Hadamard):
             return 1 < instruction.op.block <= _LARGEST_HADAMARD
         return isinstance(instruction.op, ops.Dft) and suits_kernel(instruction.op, instruction.operands[0].shape)

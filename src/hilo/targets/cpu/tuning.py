@@ -29,6 +29,8 @@ class Tuning:
     """An access that is turned in square tiles."""
     gathered: int = 48
     """An access whose sixteen lanes lie anywhere."""
+    listed: int = 20
+    """The same, for a load with no mask whose lanes lie where data says."""
     from_far: int = 4
     """The further cycles to copy a vector that is in no near cache, although prefetched."""
 

@@ -121,7 +121,7 @@ def test_an_operator_in_eager_reads_its_operands_where_they_lie_and_may_keep_the
 
 
 def test_lapacks_status_returns_to_python_only_to_raise():
-    run, good = compiled(lambda x: torch.linalg.cholesky(x * 2)), torch.eye(6).repeat(2, 1, 1) + 0.5
+    run, good = compiled(lambda x: torch.linalg.cholesky(x * 2), dynamic=True), torch.eye(6).repeat(2, 1, 1) + 0.5
     with counting() as counts:
         assert_same(run(good), torch.linalg.cholesky(good * 2))
     assert counts.fallbacks == {"aten.linalg_cholesky_ex.default": 1}
@@ -140,3 +140,14 @@ def test_tiny_matrices_are_inverted_without_lapack(side):
     assert not counts.fallbacks
     with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 2.* diagonal element 1 is zero"):
         run(x * torch.arange(7).ne(2).view(7, 1, 1))
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvalsh"])
+def test_spectra_alone_need_no_vectors(name):
+    function, x = getattr(torch.linalg, name), torch.randn(9, 9)
+    run = compiled(lambda x: function(x))
+    run(x)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        assert torch.equal(run(x), function(x))
+    calls = [event.concrete_inputs for event in profile.events() if event.name.startswith("aten::_linalg_")]
+    assert calls and calls[: len(calls) // 2] == calls[len(calls) // 2 :]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy.linalg import cython_blas, cython_lapack
 
 from hilo.buffers.program import ALIGNMENT
 from hilo.errors import ShapeError
@@ -20,15 +19,10 @@ from hilo.targets.cpu.machine import host
 _QUERY = -1
 """As a workspace's length, this makes LAPACK only write the length that it wants into that workspace."""
 
-_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
-
-def compile_driver(name: str, call: RoutineCall, arguments: Sequence[Argument]) -> NativeTarget:
-    capsule = cython_lapack.__pyx_capi__.get(name) or cython_blas.__pyx_capi__[name]
-    routine, unit = _capsule_pointer(capsule, _capsule_name(capsule)), Unit()
+def compile_driver(name: str, routine: int, call: RoutineCall, arguments: Sequence[Argument]) -> NativeTarget:
+    """`routine` is the address of the function of that name."""
+    unit = Unit()
     with unit.function("driver", [PTR, PTR, PTR, I64], I32) as code:
         _Driver(code, call, list(_with_workspaces(name, routine, arguments))).emit(routine)
     library = jit.link([jit.object_code(str(unit), host())], ["driver"])

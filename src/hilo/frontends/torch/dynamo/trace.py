@@ -16,6 +16,7 @@ from hilo.frontends.torch.dynamo.outputs import Outputs
 from hilo.frontends.torch.dynamo.sharing import SharedMemory
 from hilo.frontends.torch.recording.recorder import Untraceable
 from hilo.frontends.torch.recording.symbols import Symbols
+from hilo.frontends.torch.tracing.lapack import LAPACK_CALLS
 from hilo.frontends.torch.tracing.tracer import Tracer, constant
 from hilo.hlo.dims import NeedsConcreteSize
 
@@ -33,7 +34,8 @@ class Trace:
         differentiable: bool,
     ) -> None:
         self.graph, self.symbols = graph, symbols
-        tracer = self.tracer = Tracer(symbols, may_capture=False, device=graph.placement.device)
+        native_calls = LAPACK_CALLS if graph.options.target == "cpu" else {}
+        tracer = self.tracer = Tracer(symbols, False, graph.placement.device, native_calls)
         tracer.line = graph.source
         casts = torch.is_autocast_enabled("cpu") or graph.placement.casts
         grad_mode, has_autograd = torch.is_grad_enabled(), differentiable or graph.steers_dispatch

@@ -288,6 +288,21 @@ def scalar_function(b: Builder, body: Callable[..., Any], dtypes: Iterable[DType
     return b.computation(body.__name__.strip("_<>"), map(Shape, dtypes), root)
 
 
+def branch(
+    condition: Array, on_true: Callable[..., Any], on_false: Callable[..., Any], *operands: Array
+) -> list[Array]:
+    """Both functions take the operands, may use no other array, and give a list."""
+    b = condition.builder
+    packed = Array(b, b.pack(x.node for x in operands))
+
+    def computation(body: Callable[..., Any]) -> Computation:
+        return b.computation(
+            "branch", [packed.node.shape], lambda inner, x: inner.pack(y.node for y in body(*Array(inner, x).unpack()))
+        )
+
+    return condition.emit(ops.Conditional((computation(on_true), computation(on_false))), packed, packed).unpack()
+
+
 def while_loop(
     condition: Callable[..., Array], body: Callable[..., Iterable[Array]], state: Sequence[Array]
 ) -> list[Array]:

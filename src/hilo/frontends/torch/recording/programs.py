@@ -14,6 +14,7 @@ from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Alias, Instruction, Module, post_order
 from hilo.hlo.shape import Shape
 from hilo.passes.options import CompileOptions
+from hilo.passes.rewrite import laid_out_as
 from hilo.reference.memory import address_of
 from hilo.runtime.running.executable import DirectExecutable
 
@@ -65,7 +66,7 @@ class TensorProgram:
         used = needed([*effects, *roots, *overwrites], available)
         self.tensors = [i for i in used if i < len(tensors)]
         self.scalars = [i - len(tensors) for i in used if i >= len(tensors)]
-        parameters = {available[i]: b.parameter(available[i].shape) for i in used}
+        parameters = {available[i]: b.parameter(available[i].shape.without_layout()) for i in used}
         # A size that only picks a position is in no shape, and a module knows its symbols from its shapes.
         self._placeholders = [0] * bool(symbols)
         if symbols:
@@ -75,7 +76,8 @@ class TensorProgram:
         numbers = {value: number for number, value in enumerate(parameters)}
         self._overwritten = [numbers[value] for value in overwrites]
         aliases = tuple(Alias(len(results) + i, number) for i, number in enumerate(self._overwritten))
-        self.module = Module(name, b.build(name, b.pack(made[root] for root in roots)), aliases)
+        row_major = (laid_out_as(b, made[root], root.shape.without_layout()) for root in roots)
+        self.module = Module(name, b.build(name, b.pack(row_major)), aliases)
         self._errors = [(check.error, check.message) for check in checks]
         self._packing = struct.Struct("".join(_FORMATS[scalars[i].shape.dtype] for i in self.scalars))
         executable = DirectExecutable(self.module, options, reason, source)

@@ -11,7 +11,7 @@ import torch
 from hilo.errors import Location
 from hilo.frontends.torch import private
 from hilo.frontends.torch.lowerings import Context
-from hilo.frontends.torch.lowerings.array import Array
+from hilo.frontends.torch.lowerings.array import Array, branch
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.memory import as_array, borrowing
 from hilo.frontends.torch.recording.operators import Operator, operator_of, tensors_in
@@ -58,17 +58,13 @@ def eager_call(
         has_effect = not shape.elements or torch.Tag.nondeterministic_seeded in operator.overload.tags
         call = ops.CustomCall(EAGER_TARGET, shape, json.dumps(config), custom_call_has_side_effect=has_effect)
         if operator.name == _LOOKS_AT_STATUS:
-            return _unless_zero(call, Array(c, operands[0]))
+            status = Array(c, operands[0])
+            branch(status.any(range(status.rank)), lambda x: x.emit(call).unpack(), lambda x: [], status)
+            return []
         values = c.unpack(c.emit(call, *operands))
         return [*(c.transpose(x, inverse(order)) for x, order in zip(values, orders)), *values[len(orders) :]]
 
     return build
-
-
-def _unless_zero(call: ops.CustomCall, status: Array) -> list[Instruction]:
-    bodies = (lambda b, x: b.emit(call, x)), (lambda b, x: b.pack([]))
-    branches = tuple(status.builder.computation("status", [status.node.shape], body) for body in bodies)
-    return [x.node for x in status.any(range(status.rank)).emit(ops.Conditional(branches), status, status).unpack()]
 
 
 def _encode(argument: Any, add_operand: Callable[[Instruction], Sequence[int]]) -> Any:

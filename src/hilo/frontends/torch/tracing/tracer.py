@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hilo.errors import Location
 from hilo.frontends.torch import private
+from hilo.frontends.torch.lowerings import Declined, Lowering
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.memory import as_array, view_of, whole_storage
 from hilo.frontends.torch.recording.operators import Operator, operator_of, tensors_in
@@ -52,12 +53,19 @@ class _Mode(private.PlainDispatchMode):
 
 
 class Tracer(Recorder):
-    """With `may_capture`, real tensors that the function uses become constants that share their memory."""
+    """With `may_capture`, real tensors that the function uses become constants that share their memory.
+
+    `native_calls` are rules to try for an operator before it is left to eager.
+    """
 
     def __init__(
-        self, symbols: Symbols | None = None, may_capture: bool = True, device: torch.device = private.CPU
+        self,
+        symbols: Symbols | None = None,
+        may_capture: bool = True,
+        device: torch.device = private.CPU,
+        native_calls: Mapping[Any, Lowering] = {},
     ) -> None:
-        self._may_capture = may_capture
+        self._may_capture, self._native_calls = may_capture, native_calls
         self.symbols = symbols or Symbols()
         super().__init__(self.symbols, device)
         self._protected: set[int] = set()
@@ -188,9 +196,12 @@ class Tracer(Recorder):
         results = private.tree_leaves(example)
         if not all(x is None or (isinstance(x, Tensor) and is_supported(x)) for x in [*results, *tensors_in(values)]):
             raise Untraceable(operator.name, "HLO has no type for one of its values", self.source())
-        refuse_if_strict(f"hilo cannot compile {operator}.", self.source())
         storages: list[Storage] = []
         description = self.describe(operator, values, (), storages, [])
+        if call := self._native_calls.get(operator.overload):
+            with suppress(Declined):
+                return self.record(Plan(operator, description, example, self.geometry_of, call), values, storages, [])
+        refuse_if_strict(f"hilo cannot compile {operator}.", self.source())
         taken, given = (list(map(self.geometry_of, tensors_in(x))) for x in (values, results))
         build = eager_call(operator, taken, given, self.source(), self.device)
         plan = Plan(operator, description, example, self.geometry_of, build)

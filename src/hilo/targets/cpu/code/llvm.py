@@ -266,17 +266,6 @@ class Function:
             name = f"llvm.masked.{'store' if pointer.type.lanes == 1 else 'scatter'}.{x.type.suffix}"
             self.call(VOID, f"{name}.{pointer.type.suffix}", x, pointer, mask or constant(x.type.of("i1"), 1))
 
-    def gather(self, kind: Type, start: Value, offsets: Value) -> Value:
-        """By single loads, which are quicker than many processors' own gathers. So are those of the offsets."""
-        one, memory = offsets.type.times(1), self.stack(kind.lanes * offsets.type.bits // 8)
-        self.store(offsets, memory)
-        vector = Value(kind, "poison")
-        for lane in range(kind.lanes):
-            offset = self.emit(one, f"load volatile {one}, {self.advance(memory, lane, one.element)}")
-            x = self.load(kind.times(1), self.advance(start, offset, kind.element))
-            vector = self.emit(kind, f"insertelement {vector}, {x}, i32 {lane}")
-        return vector
-
     def hidden(self, mask: Value) -> Value:
         """The same mask, of which LLVM cannot tell that any lane is on."""
         always = self.emit(I1, f"load volatile i1, {self.unit.data(bytes([1]))}")

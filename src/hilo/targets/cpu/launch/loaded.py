@@ -5,7 +5,7 @@ import struct
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
-from functools import cache, lru_cache, partial
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from hilo.errors import HiloError
 from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
+from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Instruction
 from hilo.hlo.plain_sizes import evaluator
 from hilo.hlo.registry import NativeTarget, find_target, fitted_to, is_native
@@ -77,7 +78,7 @@ class LoadedProgram:
         # Neither of these refers back to the program, so its code and constants go as soon as it does.
         self._sized = lru_cache(256)(_sizer(image, constants))
         self._failure = threading.local()
-        self._callback = _HOST_CALLBACK(partial(_call_host, image, self.calls, host, self._failure))
+        self._callback = _HOST_CALLBACK(_host_caller(image, self.calls, host, self._failure))
         self._callback_address = _address_of(self._callback)
 
     def run(
@@ -176,22 +177,35 @@ def _sizer(image: Image, constants: Sequence[NDArray[Any]]) -> Callable[[Sequenc
     return size
 
 
-def _call_host(
-    image: Image, calls: dict[int, Instruction], host: Host, failure: threading.local, number: int, table: Any
-) -> int:
-    def view(shape: Shape) -> NDArray[Any]:
-        start = table[next(words)] + table[next(words)] + next(words)
-        if not shape.is_array:
-            return np.empty(0, np.uint8)
-        memory: Any = (ctypes.c_char * evaluate(shape.byte_size, sizes)).from_address(start or 1)
-        return np.ndarray([evaluate(size, sizes) for size in shape.physical_dims], shape.dtype.numpy, memory)
+def _host_caller(
+    image: Image, calls: dict[int, Instruction], host: Host, failure: threading.local
+) -> Callable[..., int]:
+    @lru_cache(256)
+    def arrays_of(number: int, *values: int) -> list[list[tuple[Any, list[int], np.dtype[Any]]]]:
+        """For the operands and for the results: the type of each leaf's memory, its sizes and its element type."""
+        node, sizes = calls[number], dict(zip(image.symbols, values))
 
-    try:
-        node, words = calls[number], iter(image.stages[number].buffers)
-        sizes = dict(zip(image.symbols, table[Word.SYMBOLS : Word.SYMBOLS + len(image.symbols)]))
-        operands = [view(leaf.addressable) for x in node.operands for leaf in x.shape.leaves()]
-        host(node, operands, [view(leaf.addressable) for leaf in node.shape.leaves()])
-    except BaseException as error:
-        failure.error = error
-        return FAILED
-    return 0
+        def described(leaf: Shape) -> tuple[Any, list[int], np.dtype[Any]]:
+            shape = leaf.addressable if leaf.is_array else Shape(DType.U8, (0,))
+            dims = [evaluate(size, sizes) for size in shape.physical_dims]
+            return ctypes.c_char * evaluate(shape.byte_size, sizes), dims, shape.dtype.numpy
+
+        return [[described(leaf) for x in side for leaf in x.shape.leaves()] for side in (node.operands, [node])]
+
+    def call(number: int, table: Any) -> int:
+        try:
+            words = iter(image.stages[number].buffers)
+            starts = iter(
+                [table[base] + table[moved] + offset or 1 for base, moved, offset in zip(words, words, words)]
+            )
+            operands, results = (
+                [np.ndarray(dims, dtype, memory.from_address(next(starts))) for memory, dims, dtype in side]
+                for side in arrays_of(number, *table[Word.SYMBOLS : Word.SYMBOLS + len(image.symbols)])
+            )
+            host(calls[number], operands, results)
+        except BaseException as error:
+            failure.error = error
+            return FAILED
+        return 0
+
+    return call

@@ -3,6 +3,7 @@
 from collections.abc import Container, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial, reduce
+from itertools import repeat
 
 from hilo.hlo import ops
 from hilo.hlo.dims import Dim, Variable, exact_quotient, variables_of
@@ -12,6 +13,7 @@ from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import Type, Value, constant, zeros
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.elements.elementwise import from_memory, memory_element, to_memory
+from hilo.targets.cpu.loops.gathers import WORD_LANES, gather, gather_nearby
 
 SHORT_STRIDES = (-1, 2, 3, 4)
 """Strides that one wide access and a shuffle serve better than a gather."""
@@ -70,9 +72,7 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
     code, stride = frame.code, _stride(scope, term)
     kind = Type(memory_element(term.dtype), scope.width_of(term.variables))
     if kind.lanes > 1 and stride not in (1, *SHORT_STRIDES):
-        if (mask := _mask(scope, term, [term.args[0]])) or stride is not None:
-            return code.load(kind, _pointers(frame, scope, term), mask)
-        return code.gather(kind, *_start_and_offsets(frame, scope, term))
+        return _gather(frame, scope, term, kind)
     for_all, by_lane = _conditions(scope, term.args[0])
     mask, places, wide = _mask(scope, term, by_lane), None, kind
     if kind.lanes == 1 or stride == 1:
@@ -85,6 +85,20 @@ def _load(frame: Frame, scope: Scope, term: Term) -> Value:
         pointer = code.select(_all_of(scope, for_all), pointer, code.unit.data(bytes(wide.lanes * term.dtype.size)))
     value = code.load(wide, pointer, mask)
     return code.shuffle(value, places) if places else value
+
+
+def _gather(frame: Frame, scope: Scope, term: Term, kind: Type) -> Value:
+    code, mask, index = frame.code, _mask(scope, term, [term.args[0]]), scope.split(term.op.dim)[1]
+    start, offsets = _start_and_offsets(frame, scope, term)
+    if _stride(scope, term) is not None:
+        return code.load(kind, code.advance(start, offsets, kind.element), mask)
+    are_words = frame.machine.has("avx512f") and kind.bits == offsets.type.bits == 32 and kind.lanes >= WORD_LANES
+    if are_words and isinstance(index, Variable) and index.source and term.args[0] is TRUE:
+        masks = code.split(mask, WORD_LANES) if mask else repeat(None)
+        length, one = scope.scalar(index.extent), kind.times(WORD_LANES)
+        parts = zip(code.split(offsets, WORD_LANES), masks)
+        return code.join([gather_nearby(code, one, start, length, *part) for part in parts])
+    return gather(code, kind, start, offsets, mask)
 
 
 def _conditions(scope: Scope, guard: Term) -> tuple[list[Term], list[Term]]:

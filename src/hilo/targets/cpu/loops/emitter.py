@@ -12,9 +12,9 @@ from hilo.targets.cpu.code.scope import Kept, Scope
 from hilo.targets.cpu.elements import elementwise
 from hilo.targets.cpu.loops.accesses import address, emit_stores, lane_stride
 from hilo.targets.cpu.loops.folds import Folds, is_f32_sum
-from hilo.targets.cpu.loops.hadamard import emit_transform
 from hilo.targets.cpu.loops.rows import Row, worth_keeping
 from hilo.targets.cpu.loops.streaming import emit_prefetches
+from hilo.targets.cpu.loops.transforms import emit_transform
 from hilo.targets.cpu.loops.transpose import transpose_tile
 from hilo.targets.cpu.loops.updates import emit_in_batches, inputs_of_updates
 from hilo.targets.cpu.loops.values import emit_term, run_loop

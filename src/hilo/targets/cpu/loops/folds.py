@@ -9,13 +9,13 @@ from hilo.hlo.dims import Variable, bound
 from hilo.hlo.dtypes import DType
 from hilo.hlo.literal import Literal
 from hilo.kernel.product import is_sum_of_products
-from hilo.kernel.terms import Slot, Term, walk
+from hilo.kernel.terms import Term
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import Value
 from hilo.targets.cpu.code.scope import Scope
 from hilo.targets.cpu.elements import elementwise
 from hilo.targets.cpu.elements.micro_kernels import micro_kernel_of
-from hilo.targets.cpu.loops.values import emit_term, run_loop
+from hilo.targets.cpu.loops.values import emit_update, run_loop
 
 SUM_BLOCK = 64
 """A long f32 sum adds this many steps at a time and totals those in f64, so that its error does not grow."""
@@ -95,7 +95,7 @@ class Folds:
         op = fold.op.combiner
         if op is None or (initial[0].known == op.identity(fold.dtype) and not isinstance(op, ops.Add)):
             return results
-        return self._update(fold, [self.frame.code.splat(initial[0], results[0].type.lanes)], results)
+        return emit_update(self.frame, fold, [self.frame.code.splat(initial[0], results[0].type.lanes)], results)
 
     def _is_long_sum(self, order: Sequence[Variable]) -> bool:
         return self._steps(order) > 2 * SUM_BLOCK and all(is_f32_sum(fold) for fold in self.folds)
@@ -151,19 +151,11 @@ class Folds:
         if has_factors and (kernel := micro_kernel_of(fold.args[0], machine)):
             x, y = values_of(fold.args[0].args)
             return [kernel.step(code, x, y, running[0])]
-        return self._update(fold, running, values_of(fold.args[: len(running)]))
+        return emit_update(self.frame, fold, running, values_of(fold.args[: len(running)]))
 
     def _combine(self, running: list[Value], new: list[Value]) -> list[Value]:
         groups = zip(self.folds, self._by_fold(running), self._by_fold(new))
-        return [x for group in groups for x in self._update(*group)]
-
-    def _update(self, fold: Term, running: list[Value], new: list[Value]) -> list[Value]:
-        scope, slots = Scope(self.frame.code, self.frame.scope.positions), running + new
-        for term in walk(fold.op.update):
-            scope.values[term] = (
-                slots[term.op.number] if isinstance(term.op, Slot) else emit_term(self.frame, scope, term)
-            )
-        return [self.frame.code.splat(scope.values[x], running[0].type.lanes) for x in fold.op.update]
+        return [x for group in groups for x in emit_update(self.frame, *group)]
 
     def _by_fold(self, values: list[Value]) -> list[list[Value]]:
         rest = iter(values)

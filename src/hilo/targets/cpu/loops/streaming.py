@@ -20,7 +20,7 @@ _SMALLEST = 16 << 10
 _MOST_STREAMS = 8
 _AHEAD_BYTES, _STEPS_AHEAD = 1024, 12
 _LARGEST_CACHED = 8 << 20
-"""A larger result would only push everything else out of the caches."""
+"""A larger result, with as much again beside it, would only push everything else out of the caches."""
 
 
 def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
@@ -30,7 +30,9 @@ def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
     lane = plan.lane if plan.order and plan.lane is plan.order[-1] else None
     accesses = (x for x in nest.terms if isinstance(x.op, Load | Store) and x.op.memory is not TRANSFORMED)
     walked = [x for x in accesses if lane and lane_stride(x.op.dim, lane) == 1]
-    uncached = frozenset(x.op.memory for x in walked if isinstance(x.op, Store) and _size(x) > _LARGEST_CACHED)
+    large = [x for x in walked if _size(x) > _LARGEST_CACHED]
+    outgrows_caches = sum({x.op.memory: _size(x) for x in large}.values()) > 2 * _LARGEST_CACHED
+    uncached = frozenset(x.op.memory for x in large if isinstance(x.op, Store) and outgrows_caches)
     rows = [x for x in walked if x.op.memory not in uncached and variables_of(x.op.dim) <= set(plan.order)]
     prefetched = [*_next_rows(rows, plan.order), *_ahead_in_folds(nest, rows)] if nest.folds else []
     return replace(plan, prefetched=tuple(prefetched) * (len(prefetched) <= _MOST_STREAMS), uncached=uncached)

@@ -42,7 +42,8 @@ def _is_window(fold: Term, nest: Nest) -> bool:
     """Whether each element has a fold of its own over padded taps, as in pooling or a depthwise convolution."""
     is_padded = any(isinstance(x.op, Inside) and x.variables & set(fold.op.loops) for x in walk(fold.args))
     is_square = len({v.extent for v in fold.op.loops}) == 1 < len(fold.op.loops)
-    return bool(fold.op.combiner) and (is_padded or is_square) and fold.variables >= set(nest.loops)
+    is_plain = bool(fold.op.combiner) and not isinstance(fold.op, terms.Transform)
+    return is_plain and (is_padded or is_square) and fold.variables >= set(nest.loops)
 
 
 def _by_lines(fold: Term, neighbours: Sequence[Variable]) -> Term:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from hilo.hlo import ops
 from hilo.hlo.dims import Variable, bound, exact_quotient
-from hilo.kernel.terms import Inside, Load, Part, Position, Term
+from hilo.kernel.terms import Inside, Load, Part, Position, Slot, Term, walk
 from hilo.targets.cpu.code.frame import Frame
 from hilo.targets.cpu.code.llvm import I64, Value, constant, integers
 from hilo.targets.cpu.code.scope import Lanes, Scope
@@ -33,6 +33,14 @@ def emit_term(frame: Frame, scope: Scope, term: Term) -> Value:
     width = max(scope.values[x].type.lanes for x in term.args)
     operands = [code.splat(scope.values[x], width) for x in term.args]
     return elementwise.apply(code, frame.machine, term.op, operands, [x.dtype for x in term.args])
+
+
+def emit_update(frame: Frame, fold: Term, running: list[Value], new: list[Value]) -> list[Value]:
+    """One step of a fold."""
+    scope, slots = Scope(frame.code, frame.scope.positions), running + new
+    for term in walk(fold.op.update):
+        scope.values[term] = slots[term.op.number] if isinstance(term.op, Slot) else emit_term(frame, scope, term)
+    return [frame.code.splat(scope.values[x], running[0].type.lanes) for x in fold.op.update]
 
 
 def run_loop(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from hilo.hlo.dims import Dim, Variable
 from hilo.hlo.dtypes import DType
 from hilo.kernel.nest import Nest, count, typical
-from hilo.kernel.terms import Fold, Inside, Load, Store, Term, Transform, is_plain_load, walk
+from hilo.kernel.terms import TRUE, Fold, Inside, Load, Store, Term, Transform, is_plain_load, walk
 from hilo.targets.cpu import costs
 from hilo.targets.cpu.loops.accesses import SHORT_STRIDES, lane_stride
 from hilo.targets.cpu.machine import Machine
@@ -152,7 +152,10 @@ class Vectorizer:
         stride = lane_stride(term.op.dim, lane) if lane and lane in term.variables else 1
         if stride == 1 or term in turned:
             return 1 if stride == 1 else self._tuning.transposed
-        return self._tuning.shuffled if stride in SHORT_STRIDES else self._tuning.gathered * self._lanes / 16
+        if stride in SHORT_STRIDES:
+            return self._tuning.shuffled
+        is_listed = stride is None and len(term.args) > 1 and isinstance(term.op, Load) and term.args[0] is TRUE
+        return (self._tuning.listed if is_listed else self._tuning.gathered) * self._lanes / 16
 
 
 def _may_go_by_rows(fold: Term, outer: Variable) -> bool:

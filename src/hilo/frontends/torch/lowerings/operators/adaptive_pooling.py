@@ -48,6 +48,8 @@ def _average_backward(c: Context, grad: Array, *, rank: int) -> Array:
 def _maximum(c: Context, x: Array, *, rank: int) -> tuple[Array, Array]:
     start = x.rank - rank
     positions = flat_positions(c, x.dims[start:])
+    if all(count == 1 for count in c.result.dims[start:]):
+        return _maxima(c, x.flatten(start), positions.flatten())
     for axis in reversed(range(rank)):
         positions = take(positions, axis, _windows(c, x.dims[start + axis], c.result.dims[start + axis]).index)
     positions = positions.transpose([*range(1, 2 * rank, 2), *range(0, 2 * rank, 2)]).flatten(rank)

@@ -1,13 +1,15 @@
 """Embedding bags: sums, means or maxima of runs of embeddings."""
 
-from hilo.frontends.torch.lowerings.array import Array, Size, where
+from typing import NamedTuple
+
+from hilo.frontends.torch.lowerings.array import Array, Size, branch, where
 from hilo.frontends.torch.lowerings.context import Context
 from hilo.frontends.torch.lowerings.operators.addressing import Selection, add, put_along, take
 from hilo.frontends.torch.lowerings.operators.indexing import embedding, embedding_backward
 from hilo.frontends.torch.lowerings.operators.scans import running_sum
 from hilo.frontends.torch.lowerings.table import aten, decline_if, lowering
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim
+from hilo.hlo.dims import Dim, exact_quotient
 from hilo.hlo.dtypes import DType
 
 SUM, MEAN, MAX = range(3)
@@ -21,6 +23,32 @@ def _bags(indices: Array, offsets: Array, padding: int) -> Array:
     """The bag of each index; -1, which scatters skip, for padding."""
     starts = _scattered(indices.like(0), [indices.count()], offsets).write(indices.like(1), add)
     return where(indices.eq(padding), -1, running_sum(starts, 0) - 1)
+
+
+def _sizes(bags: Array, count: Dim) -> Array:
+    return _scattered(bags.like(0), [count], bags).write(bags.like(1), add)
+
+
+class _Total(NamedTuple):
+    """The sum or the mean of each bag. Those of one length need no scatter, and are summed in registers."""
+
+    dims: list[Dim]
+    mode: int
+    padding: int
+
+    def of_any_bags(self, weight: Array, indices: Array, offsets: Array, factors: Array | None = None) -> list[Array]:
+        rows, bags = _rows(weight, indices, factors), _bags(indices, offsets, self.padding)
+        sums = _scattered(rows.like(0), self.dims, bags).write(rows, add)
+        return [sums / _sizes(bags, self.dims[0]).maximum(1).unsqueeze(1) if self.mode == MEAN else sums]
+
+    def of_even_bags(self, weight: Array, indices: Array, offsets: Array, factors: Array | None = None) -> list[Array]:
+        rows = _rows(weight, indices, factors).resize_axis(0, self.dims[0], indices.count() // self.dims[0])
+        return [rows.mean([1]) if self.mode == MEAN else rows.sum([1])]
+
+
+def _rows(weight: Array, indices: Array, factors: Array | None) -> Array:
+    rows = take(weight, 0, indices).widened()
+    return rows * factors.unsqueeze(1) if factors else rows
 
 
 @lowering(aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -37,18 +65,21 @@ def embedding_bag(
     padding: int,
 ) -> tuple[Array, Array, Array | None, Array | None]:
     dims, bags = list(c.result.dims), _bags(indices, offsets, padding)
-    rows = embedding(c, weight, indices).widened()
-    sizes = _scattered(indices.like(0), dims[:1], bags).write(indices.like(1), add)
-    is_empty, chosen = sizes.eq(0).unsqueeze(1), None
+    rows, chosen = embedding(c, weight, indices).widened(), None
+    sizes = _sizes(bags, dims[0])
     if mode == MAX:
+        is_empty = sizes.eq(0).unsqueeze(1)
         result = _scattered(rows.like(rows.dtype.lowest), dims, bags).write(rows, Array.maximum)
         places = where(rows.eq(take(result, 0, bags)), rows.positions(0), DType.S32.highest)
         first = _scattered(places.like(DType.S32.highest), dims, bags).write(places, Array.minimum)
         result, chosen = where(is_empty, 0, result), where(is_empty, 0, take(indices, 0, first))
     else:
-        rows = rows * sample_weights.unsqueeze(1) if sample_weights else rows
-        result = _scattered(rows.like(0), dims, bags).write(rows, add)
-        result = result / sizes.maximum(1).unsqueeze(1) if mode == MEAN else result
+        total, operands = _Total(dims, mode, padding), [weight, indices, offsets, *filter(None, [sample_weights])]
+        if not c.for_gpu and padding < 0 and (length := exact_quotient(indices.count(), dims[0])):
+            are_even = offsets.eq(offsets.positions(0, offsets.dtype) * length).all([0])
+            [result] = branch(are_even, total.of_even_bags, total.of_any_bags, *operands)
+        else:
+            [result] = total.of_any_bags(*operands)
     # Eager leaves the sizes unspecified in some modes, and gives them one more element in others.
     listed = c.results[2].dims[0] if c.results[2] else dims[0]
     return result, bags, sizes.pad({0: ops.Padding(0, listed - dims[0])}), chosen
