@@ -249,3 +249,10 @@ def test_products_of_moving_windows(rows, layouts):
         w = dynamic-slice(b, j, i), dynamic_slice_sizes={{700,64}}
         ROOT y = f32[{rows},64] dot(x, w), lhs_contracting_dims={{1}}, rhs_contracting_dims={{0}}
     """)
+
+
+@pytest.mark.parametrize("columns", [17, 49, 67, 196, 135])
+@pytest.mark.parametrize(("rows", "depth"), [(203, 130), (100, 2500)])
+def test_a_few_columns_beyond_the_last_vector(rows, depth, columns):
+    assert_matches_reference(linear(rows, depth, columns, "1,0", "0,1"))
+    assert_matches_reference(linear(rows, depth, columns, "1,0", "1,0"))

@@ -23,11 +23,13 @@ def _cycles(plan: Schedule, problem: Problem) -> float:
     vectors, panels = math.ceil(columns / plan.lanes), math.ceil(columns / plan.panel_width)
     products, machine, tuning = count(problem.nest.loops) / (rows * columns), plan.machine, plan.machine.tuning
     multiply = machine.vector_bytes / tuning.multiplied_bytes
+    steps = math.ceil(depth / (plan.tile.terms_in_step if plan.along_sum else plan.lanes))
+    one_along_sum = tuning.both_loaded * steps * multiply + tuning.across_lanes * math.ceil(depth / _SECTION)
     if plan.along_sum:
-        steps, totals = math.ceil(depth / plan.tile.terms_in_step), math.ceil(depth / _SECTION)
-        multiplying = rows * columns * (tuning.both_loaded * steps * multiply + tuning.across_lanes * totals)
+        multiplying = rows * columns * one_along_sum
     else:
-        multiplying = rows * vectors * depth * _slowdown(plan) * multiply
+        whole = vectors - bool(plan.stragglers)
+        multiplying = rows * (whole * depth * _slowdown(plan) * multiply + plan.stragglers * one_along_sum)
     writing = rows * vectors * _epilogue(plan, problem)
     staging = panels * rows * depth / plan.lanes * _copying(plan, plan.rows) if plan.copies_rows else 0
     packing = 0 if plan.panel_lies_ready else count(plan.panel.term.variables) / plan.lanes * _copying(plan, plan.panel)

@@ -25,19 +25,21 @@ from hilo.targets.cpu.loops.emitter import emit_nest
 from hilo.targets.cpu.products.blocking import Blocking
 from hilo.targets.cpu.products.prefetch import PrefetchList, Region, write_prefetch_list
 from hilo.targets.cpu.products.schedule import Schedule
-from hilo.targets.cpu.products.tile import Operands, Tile, multiply_tile
+from hilo.targets.cpu.products.tile import SUMMED_TOGETHER, Operands, Tile, multiply_tile
 
 
 class Matrix(NamedTuple):
     """`pitch` is the elements from row to row, or from column to column of a panel; `step` those along the sum.
 
-    Where those vary, `tables` have the offsets of the rows and of the terms.
+    Where those vary, `tables` have the offsets of the rows and of the terms. A panel's `stragglers` are a copy of its
+    last columns that runs along the sum.
     """
 
     start: Value
     pitch: Dim
     step: Dim = 1
     tables: Sequence[Value] = ()
+    stragglers: Matrix | None = None
 
 
 class Copies(NamedTuple):
@@ -110,7 +112,20 @@ class MacroKernel:
                 self._fill(scope, memory, line + last + lane, terms.constant(0, value.dtype), (*section.depth, lane))
             loops = (*cover.loops, *section.depth) if plan.along_sum else _along_span(cover, section, value)
             self._fill(scope, memory, line + cover.place * pitch, value, loops)
-        return Matrix(self.code.advance(memory, scope.scalar(copies.slot * size), self.panel_element), pitch, step)
+        panel = Matrix(self.code.advance(memory, scope.scalar(copies.slot * size), self.panel_element), pitch, step)
+        if not plan.stragglers:
+            return panel
+        column, pitch = variable("straggler", plan.stragglers), self._padded(section.length)
+        value = terms.load(memory, line + columns.length - column.extent + column, value.dtype)
+        turned = self.reserve(copies.slots * column.extent * pitch * value.dtype.size)
+        first = copies.slot * column.extent * pitch
+        with self.code.when(self.code.binary("and", copies.stale, self._has_stragglers(scope, columns.length))):
+            self._fill(scope, turned, first + column * pitch + section.place, value, (column, *section.depth))
+        start = self.code.advance(turned, scope.scalar(first), self.panel_element)
+        return panel._replace(stragglers=Matrix(start, pitch))
+
+    def _has_stragglers(self, scope: Scope, width: Dim) -> Value:
+        return self.code.compare("ne", scope.scalar(width % self.plan.lanes), 0)
 
     def rows(self, scope: Scope, section: Section, rows: Span, copies: Copies, made: Sequence[Term] = ()) -> Matrix:
         """The block of `rows`, in place if possible. `made` is a term to stand in for the plan's, then other stores."""
@@ -209,26 +224,40 @@ class MacroKernel:
         def at(matrix: Matrix, line: Value, element: str) -> Value:
             return code.advance(matrix.start, code.binary("mul", line, scope.scalar(matrix.pitch)), element)
 
-        def one(row: Value, tall: int, register: Value, wide: int) -> None:
-            column = code.binary("mul", register, tile.columns_in_register)
+        def one(tile: Tile, row: Value, panel: Matrix, column: Value, first: Dim = 0) -> None:
+            """`first` is the place among the sums of the panel's first column."""
             if rows.tables:
                 own_rows = rows.start, code.advance(rows.tables[0], row, "i64"), rows.tables[1]
             else:
                 own_rows = at(rows, row, self.element), scope.scalar(rows.pitch), scope.scalar(rows.step)
+            place = code.binary("add", column, scope.scalar(first))
             operands = Operands(
                 *own_rows,
                 *(at(panel, column, self.panel_element), scope.scalar(panel.pitch), scope.scalar(panel.step)),
-                *(code.advance(at(sums, row, tile.kind.element), column, tile.kind.element), scope.scalar(sums.pitch)),
+                *(code.advance(at(sums, row, tile.kind.element), place, tile.kind.element), scope.scalar(sums.pitch)),
                 *(scope.scalar(depth), accumulate, prefetches),
             )
-            multiply_tile(code, tile._replace(registers=wide, rows=tall), operands)
+            multiply_tile(code, tile, operands)
 
+        def across(row: Value, tall: int) -> None:
+            def whole(register: Value, wide: int) -> None:
+                column = code.binary("mul", register, tile.columns_in_register)
+                one(tile._replace(registers=wide, rows=tall), row, panel, column)
+
+            by_pieces(code, scope.scalar(here), piece_sizes(tile.registers, block, every), whole)
+            if panel.stragglers:
+                together = max(min((plan.machine.registers - 1) // tall - 1, SUMMED_TOGETHER), 1)
+                with code.when(self._has_stragglers(scope, width)):
+                    for start in range(0, spare, together):
+                        wide = min(spare - start, together)
+                        turned = tile._replace(along_sum=True, registers=wide, rows=tall, density=0, fetches_rows=False)
+                        one(turned, row, panel.stragglers, constant(I64, start), width - spare)
+
+        spare = plan.stragglers
         here, every, block = (
-            ceil_div(x, tile.columns_in_register) for x in (width, plan.column_count, plan.panel_width)
+            ceil_div(x - spare, tile.columns_in_register) for x in (width, plan.column_count, plan.panel_width)
         )
-        down = partial(by_pieces, code, scope.scalar(height), heights)
-        across = partial(by_pieces, code, scope.scalar(here), piece_sizes(tile.registers, block, every))
-        down(lambda *rows: across(lambda *columns: one(*rows, *columns)))
+        by_pieces(code, scope.scalar(height), heights, across)
 
 
 def by_pieces(code: Function, count: Value, pieces: Iterable[int], body: Callable[[Value, int], None]) -> None:

@@ -81,6 +81,15 @@ class Schedule:
         tile = Tile.best(self.machine, self.micro_kernel, dtypes, height, self.panel_width, self.along_sum)
         return tile._replace(rows=min(tile.rows, _MOST_TABLED_ROWS)) if self.by_tables and tile.registers > 1 else tile
 
+    @cached_property
+    def stragglers(self) -> int:
+        """The columns after the last whole vector, if they are so few that tiles along the sum should take them."""
+        columns, is_deep = self.column_count, count(self.depth) >= 8 * self.lanes
+        is_copied = not (self.along_sum or self.attention or self.panel_lies_ready)
+        if not (isinstance(columns, int) and is_copied and is_deep and self.rows_lie_ready and self.lanes >= 8):
+            return 0
+        return columns % self.lanes if columns > self.lanes and 2 * (columns % self.lanes) < self.lanes else 0
+
     def strides(self, factor: Factor) -> tuple[Dim, Dim] | None:
         return strides(factor, self.depth)
 
@@ -138,10 +147,9 @@ class Schedule:
         offset, tuning = first_offset(factor.term), self.machine.tuning
         run = next(runs(factor.loops if is_across else self.depth, [offset]))
         stride, idle = lane_stride(offset, run[-1]), max(self.lanes / max(count(run), 1), 1)
-        is_near = stride in (0, 1) and idle < 4
-        return idle * (
-            tuning.in_order if is_near else tuning.shuffled if stride in SHORT_STRIDES else tuning.transposed
-        )
+        if stride in (0, 1) and idle < 4:
+            return idle * tuning.in_order
+        return idle * (tuning.shuffled if stride in (0, 1, *SHORT_STRIDES) else tuning.transposed)
 
     def is_far(self, term: Term) -> bool:
         return count(term.variables) * term.dtype.size > self.machine.cache_bytes // 8

@@ -22,7 +22,7 @@ from hilo.targets.cpu.elements.micro_kernels import MicroKernel
 from hilo.targets.cpu.machine import LINE_BYTES, Machine
 from hilo.targets.cpu.products.prefetch import Prefetcher, PrefetchList
 
-_SUMMED_TOGETHER = 4
+SUMMED_TOGETHER = 4
 """The columns of a tile whose lanes follow the sum."""
 
 
@@ -54,8 +54,8 @@ class Tile(NamedTuple):
         """
         free = machine.registers - machine.tuning.loaded_ahead
         if along_sum:
-            rows = next(n for n in (6, 4, 3) if n * (_SUMMED_TOGETHER + 1) <= free)
-            return Tile(machine, kernel, *dtypes, rows, _SUMMED_TOGETHER, along_sum=True)
+            rows = next(n for n in (6, 4, 3) if n * (SUMMED_TOGETHER + 1) <= free)
+            return Tile(machine, kernel, *dtypes, rows, SUMMED_TOGETHER, along_sum=True)
         across = width // machine.lanes(kernel.total.size)
         if height <= machine.tuning.thin:
             passes = math.ceil(across / ((free - height * kernel.registers) // height))
@@ -242,13 +242,13 @@ class _AlongSum(_TileWriter):
     def _finished(self, row: list[Value]) -> list[Value]:
         """Registers are merged in pairs until lane `i` holds a part of result `i % 4`, and then folded in half."""
         code, lanes = self.code, self.kind.lanes
-        row, apart = row + [zeros(self.kind)] * (_SUMMED_TOGETHER - len(row)), 1
+        row, apart = row + [zeros(self.kind)] * (SUMMED_TOGETHER - len(row)), 1
         while len(row) > 1:
             low = [i + (lanes - apart if i & apart else 0) for i in range(lanes)]
             high = [i + (lanes if i & apart else apart) for i in range(lanes)]
             pairs = zip(row[::2], row[1::2])
             row = [self._add(code.shuffle(x, low, y), code.shuffle(x, high, y)) for x, y in pairs]
             apart *= 2
-        while (half := row[0].type.lanes // 2) >= _SUMMED_TOGETHER:
+        while (half := row[0].type.lanes // 2) >= SUMMED_TOGETHER:
             row = [self._add(*(code.shuffle(row[0], range(k, k + half)) for k in (0, half)))]
         return row
