@@ -157,3 +157,11 @@ def test_long_attention_with_a_mask(route, mask, most_bytes):
 def test_long_causal_attention(route, lengths, dtype, tolerance):
     operands = [torch.randn(2, lengths[i], 5, 16, dtype=dtype).transpose(1, 2) for i in (0, 1, 1)]
     check_attention(route, {"is_causal": True}, [operands], tolerance)
+
+
+def test_an_activation_between_two_products_is_not_kept():
+    model, x, saved = Blocks(3, 8, 256), torch.randn(64, 8), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x):
+        y = compiled(model)(x)
+    assert saved.count(64 * 256) == 3  # Eager keeps each GELU's result too.
+    assert_same(*(torch.autograd.grad(z.square().sum(), list(model.parameters())) for z in (y, model(x))), 1e-4)

@@ -101,6 +101,24 @@ def test_expansions_never_use_tf32(text):
     assert '"ieee"' in code and "tf32" not in code
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        """a = f32[3,50,2] parameter(0)  b = f32[3,50,40] parameter(1)  c = f32[3,50,1] parameter(2)
+        y = concatenate(a, b, c), dimensions={2}""",
+        """a = f32[50,2] parameter(0)  b = f32[50,3000] parameter(1)  y = concatenate(b, a), dimensions={1}""",
+        """a = f32[2] parameter(0)  b = f32[3000] parameter(1)  y = concatenate(b, a), dimensions={0}""",
+        """x = f32[70,40] parameter(0)  stack = f32[120,50] parameter(1)  i = s32[] parameter(2)  j = add(i, i)
+        w = dynamic-slice(stack, j, i), dynamic_slice_sizes={40,48}
+        y = f32[70,48] dot(x, w), lhs_contracting_dims={1}, rhs_contracting_dims={0}""",
+        "x = s32[2,9000] parameter(0)  zero = s32[] constant(0)  y = running-fold(x, zero), to_apply=add_s32",
+    ],
+    ids=["edges", "an edge of long rows", "an edge of one row", "a moving window as a factor", "a long running sum"],
+)
+def test_parts_of_arrays(text):
+    assert_runs_right(text)
+
+
 def test_a_row_that_fits_in_registers_is_read_once():
     (kernel,) = kernels_of(softmax((4096, 1000), 1))
     assert kernel.text.count("tl.load") == kernel.text.count("libdevice.exp") == 1

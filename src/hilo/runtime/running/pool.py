@@ -60,7 +60,8 @@ class _Block:
         self.returned = 0
         if alignment == _HUGE_PAGE:
             with contextlib.suppress(AttributeError, OSError):  # Not every kernel has transparent huge pages.
-                self.mapping.madvise(mmap.MADV_HUGEPAGE)
+                whole_pages = (size + _HUGE_PAGE // 4) // _HUGE_PAGE  # One that is touched is all resident.
+                self.mapping.madvise(mmap.MADV_HUGEPAGE, -start % alignment, whole_pages * _HUGE_PAGE)
 
 
 class _Lease:

@@ -26,21 +26,30 @@ _WORTH_DERIVING = 0.6
 def choose_residuals(
     forward: Sequence[Instruction], backward: Sequence[Instruction], given: Collection[Instruction]
 ) -> list[Instruction]:
-    """What autograd would save, less what is cheap to work out again from the rest and from what is `given`."""
+    """What autograd would save, less what is cheap to work out again from the rest and from what is `given`.
+
+    One product's operand is not worked out from another's that is: along a residual stream, the last layer's gradient
+    would have to repeat every layer.
+    """
     earlier = post_order(forward)
     known = set(earlier)
     later = post_order(backward, known=known)
     wanted = {_behind_views(x) for x in (*backward, *(x for node in later for x in node.operands)) if x in known}
+    contractions = (node for node in earlier if isinstance(node.op, ops.Contraction))
+    contracted = {_behind_views(x) for node in contractions for x in node.operands}
     wanted |= _covered_by_slices(wanted)
     costs: dict[Instruction, float] = dict.fromkeys(given, 0)  # The fewest bytes to keep, to work out each value.
     residuals: list[Instruction] = []
-    derived: set[Instruction] = set()
+    derived, from_derived_operands = set[Instruction](), set[Instruction]()
     for node in earlier:
         if node not in costs:
             size = sum(tuning_size(leaf.byte_size) for leaf in node.shape.leaves()) + 1
-            sources = sum(costs[x] for x in set(node.operands)) if isinstance(node.op, _CHEAP) else math.inf
+            is_chained = not from_derived_operands.isdisjoint(node.operands)
+            is_cheap = isinstance(node.op, _CHEAP) and not (is_chained and node in contracted)
+            sources = sum(costs[x] for x in set(node.operands)) if is_cheap else math.inf
             if sources <= size * (_WORTH_DERIVING if node in wanted else 1):
                 derived.add(node)
+                from_derived_operands |= {node} if is_chained or node in contracted else set()
             costs[node] = min(size, sources)
         if node in wanted and costs[node]:
             needed = _sources(node, derived, costs)

@@ -28,8 +28,12 @@ _lock = held_during_forks(threading.Lock())
 @cache
 def _target_machine(machine: Machine, number: int = 0, level: int = 2) -> Any:
     """Threads that work at once must each use one of their own `number`."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    if machine.is_x86 == host().is_x86:  # The other targets' code would take 9 MiB.
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+    else:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     target = llvm.Target.from_triple(machine.triple)
     return target.create_target_machine(machine.cpu, machine.features, opt=level, reloc="pic", codemodel="small")
 
