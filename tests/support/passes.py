@@ -25,7 +25,7 @@ class PlainTarget:
 
     preferences: dict = field(default_factory=dict)
     cost_model: CostModel = field(default_factory=lambda: CpuTarget().cost_model)
-    lowering_passes = passes_after_fusion = ()
+    lowering_passes = passes_after_layout = passes_after_fusion = ()
 
     def has_kernel_for(self, instruction):
         return False

@@ -57,6 +57,7 @@ def pipeline(target: Target, options: CompileOptions = _DEFAULTS) -> Pipeline:
         *[FUSE_MULTIPLY_ADDS] * (options.fuses_multiply_adds and target.cost_model.has_fma),
         *target.lowering_passes,
         AssignLayouts(target.layout_preference),
+        *target.passes_after_layout,
         Fuse(target.cost_model),
         *target.passes_after_fusion,
         Scheduler(),

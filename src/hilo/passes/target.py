@@ -28,18 +28,23 @@ class LayoutPreference:
 
     An operand that lies otherwise is copied, unless it is an argument of the program and `copy_arguments` is off.
     With `only_minor`, a reader may choose the order of all but the most minor of the result's dimensions.
+    The `alternative` holds instead if the first operand already has the most minor dimension that it asks for.
     """
 
     result: Layout | None = None
     operands: tuple[Layout | None, ...] = ()
     copy_arguments: bool = False
     only_minor: bool = False
+    alternative: LayoutPreference | None = None
 
 
 class Target(Protocol):
     @property
     def lowering_passes(self) -> Sequence[Pass]:
         """The target's own rewrites, run on simplified HLO before layouts are assigned."""
+
+    @property
+    def passes_after_layout(self) -> Sequence[Pass]: ...
 
     @property
     def passes_after_fusion(self) -> Sequence[Pass]: ...

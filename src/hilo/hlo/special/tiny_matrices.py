@@ -75,7 +75,13 @@ def substitute(a: Matrix, x: Matrix, is_lower: bool, has_unit_diagonal: bool) ->
     return x
 
 
-def lu_solve(factors: Matrix, pivots: list[Formula], x: Matrix) -> Matrix:
+def lu_solve(factors: Matrix, pivots: list[Formula], x: Matrix, is_transposed: bool = False) -> Matrix:
+    if is_transposed:
+        factors = transposed(factors)
+        x = substitute(factors, substitute(factors, x, True, False), False, True)
+        for k in reversed(range(len(pivots))):
+            _swap_rows(x, k, pivots[k])
+        return x
     x = list(x)
     for k, pivot in enumerate(pivots):
         _swap_rows(x, k, pivot)

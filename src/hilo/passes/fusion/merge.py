@@ -133,6 +133,9 @@ class Merge:
                 raise Refusal("a sum that is computed twice may be rounded in two ways")
             if isinstance(node.op, ops.RunningFold) and not all(map(self._goes_by_rows, here)):
                 raise Refusal("a running fold would be repeated for parts of its rows")
+            is_scanned = isinstance(node.op, ops.Reduce) and consumer.has(ops.RunningFold) and is_long_fold(node)
+            if is_scanned and any(not visit.loops.isdisjoint(consumer.loops[:1]) for visit in here):
+                raise Refusal("a running fold would have the lanes run across the rows that it reduces")
             for visit in here:
                 is_scattered = any(v.source for i in visit.at[-1:] for v in variables_of(i))
                 self.work += own_work(node, self._evaluations(node, visit), model) * (_SCATTERED if is_scattered else 1)

@@ -59,9 +59,12 @@ def choose_layouts(
     computation: Computation,
     parameters: Sequence[Shape],
     result: Shape,
-    preferences: Mapping[Instruction, LayoutPreference],
+    preferences: dict[Instruction, LayoutPreference],
 ) -> Mapping[Instruction, Placement]:
-    """Layouts for `computation`, whose parameters and result must lie as those shapes say."""
+    """Layouts for `computation`, whose parameters and result must lie as those shapes say.
+
+    Each of `preferences` whose alternative is taken is replaced by that.
+    """
     propagation = _Propagation(preferences)
     steps = computation.instructions[len(parameters) :]
     requests: dict[Instruction, Placement] = {computation.root: placement_of(result)}
@@ -87,7 +90,7 @@ def choose_layouts(
 
 
 class _Propagation:
-    def __init__(self, preferences: Mapping[Instruction, LayoutPreference]) -> None:
+    def __init__(self, preferences: dict[Instruction, LayoutPreference]) -> None:
         self.preferences = preferences
         self.chosen: dict[Instruction, Placement] = {}
         self.preferred: set[Instruction] = set()
@@ -103,8 +106,7 @@ class _Propagation:
             return node.shape.layout
         if (preference := self.preferences.get(node)) and preference.result:
             if preference.only_minor and isinstance(request, Layout) and not request.tiles:
-                requested, preferred = (node.shape.with_layout(x).minor_dimension for x in (request, preference.result))
-                return request if requested == preferred else preference.result
+                return request if _share_minor(node.shape, request, preference.result) else preference.result
             return preference.result
         if isinstance(node.op, ops.Contraction | ops.Sort):
             return Layout.row_major(len(result_dims(node)))
@@ -129,6 +131,10 @@ class _Propagation:
     def follow_operands(self, node: Instruction, request: Placement) -> None:
         """Place `node`, unless it is better left for its readers to decide."""
         chosen = self.chosen
+        if (preference := self.preferences.get(node)) and (other := preference.alternative):
+            x = node.operands[0]
+            if isinstance(layout := chosen.get(x), Layout) and _share_minor(x.shape, layout, other.operands[0]):
+                self.preferences[node] = other
         if fixed := self.fixed(node, request):
             chosen[node] = fixed
             self.preferred.add(node)
@@ -165,6 +171,10 @@ class _Propagation:
             return hint(x.shape.count), requested, x in self.preferred
 
         return max(candidates, key=merit)[1]
+
+
+def _share_minor(shape: Shape, first: Layout, second: Layout | None) -> bool:
+    return shape.with_layout(first).minor_dimension == shape.with_layout(second).minor_dimension
 
 
 def _part(placement: Placement, index: int) -> Placement:

@@ -6,6 +6,7 @@ product, which then copies nothing and has its output features in the vector lan
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from hilo.hlo import ops
 from hilo.hlo.dims import concrete, tuning_size
@@ -33,13 +34,13 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             is_deep = concrete(node.operands[1].shape.dims[labels.kernel_input_feature]) >= machine.lanes(4)
             packed = _panels(node, summed, labels.kernel_output_feature, machine) if is_deep or node.op.packed else None
             return LayoutPreference(result, (None, packed))
+        case ops.Convolution() as op if _has_lone_channels(node, op, machine):
+            return _following_input(op, node.shape.rank)
         case ops.Convolution(dim_labels=labels, window=window) if any(w.size != 1 for w in window):
             # Each input is read once for every tap, so it should run the same way as the weights do.
             rank = node.shape.rank
             minor = labels.input_spatial if labels.kernel_spatial[-1] == rank - 1 else (labels.input_feature,)
-            return LayoutPreference(
-                Layout.row_major(rank), (Layout((*other_dimensions(rank, minor), *minor)[::-1]),), True
-            )
+            return LayoutPreference(Layout.row_major(rank), (_with_last(rank, *minor),), True)
         case ops.DotNibbles():
             weights = (nibble_panels(sizes_of(x.shape.dims), 0, machine) for x in node.operands[1:])
             return LayoutPreference(Layout.row_major(2), (Layout.row_major(2), *weights), copy_arguments=True)
@@ -47,6 +48,31 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             operands = tuple(Layout.row_major(x.shape.rank) for x in node.operands)
             return LayoutPreference(Layout.row_major(node.shape.rank), operands, copy_arguments=True)
     return None
+
+
+def _with_last(rank: int, *minor: int) -> Layout:
+    return Layout((*other_dimensions(rank, minor), *minor)[::-1])
+
+
+def _channel(op: ops.Convolution) -> int:
+    """The input's dimension that is cut into groups."""
+    return op.dim_labels.input_batch if op.batch_group_count > 1 else op.dim_labels.input_feature
+
+
+def _has_lone_channels(node: Instruction, op: ops.Convolution, machine: Machine) -> bool:
+    """Whether it is depthwise, or gives such a one's gradient, with channels enough for a vector."""
+    channels = node.operands[0].shape.dims[_channel(op)], node.shape.dims[op.dim_labels.output_feature]
+    groups = op.batch_group_count * op.feature_group_count
+    return groups >= machine.lanes(4) and channels == (groups, groups)
+
+
+def _following_input(op: ops.Convolution, rank: int) -> LayoutPreference:
+    """The lanes take pixels, unless the input has its channels last. Then the other two arrays do too."""
+    labels, last = op.dim_labels, partial(_with_last, rank)
+    operands = last(_channel(op)), last(labels.kernel_output_feature)
+    by_channels = LayoutPreference(last(labels.output_feature), operands, True)
+    operands = last(*labels.input_spatial), last(*labels.kernel_spatial)
+    return LayoutPreference(last(*labels.output_spatial), operands, True, alternative=by_channels)
 
 
 def _panels(node: Instruction, summed: Sequence[int], columns: int, machine: Machine) -> Layout | None:

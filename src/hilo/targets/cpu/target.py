@@ -56,6 +56,12 @@ class CpuTarget(Backend):
         )
 
     @property
+    def passes_after_layout(self) -> Sequence[Pass]:
+        from hilo.targets.cpu.rewrites.interleaved import SPLIT_INTERLEAVED
+
+        return (SPLIT_INTERLEAVED,)
+
+    @property
     def passes_after_fusion(self) -> Sequence[Pass]:
         return ()
 

@@ -53,6 +53,10 @@ class CudaTarget(Backend):
         return isinstance(instruction.op, ops.Hadamard) and 1 < instruction.op.block <= _LARGEST_HADAMARD
 
     @property
+    def passes_after_layout(self) -> Sequence[Pass]:
+        return ()
+
+    @property
     def passes_after_fusion(self) -> Sequence[Pass]:
         return (JOIN_SIBLINGS,)
 

@@ -4,11 +4,14 @@ They are listed one by one because many of torch's end in `prims`, which lead st
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from hilo.frontends.torch import private
+from hilo.frontends.torch.lowerings.operators.tiny_systems import factors_the_transpose
 from hilo.frontends.torch.lowerings.table import aten
 
 _DECOMPOSED = frozenset(
@@ -40,11 +43,25 @@ def _grouped_gradients(x: Tensor, weights: Tensor, ends: Tensor, grad: Tensor) -
     return _grouped_product(grad, weights.mT, ends), of_weights
 
 
+def _determinant(packet: Any, a: Tensor) -> Any:
+    """From the diagonal of LU's factors, which the gradient reads too."""
+    if a.dtype not in (torch.float32, torch.float64) or a.numel() == 0:
+        return NotImplemented
+    factors, pivots, _ = aten.linalg_lu_factor_ex(a.mT if a.is_contiguous() and factors_the_transpose(packet) else a)
+    swaps = (pivots != torch.ones_like(pivots).cumsum(-1)).sum(-1)
+    sign, diagonal = 1 - 2 * (swaps % 2), factors.diagonal(0, -2, -1)
+    if packet is aten._linalg_det:
+        return sign * diagonal.prod(-1), factors, pivots
+    return sign * diagonal.sign().prod(-1), diagonal.abs().log().sum(-1), factors, pivots
+
+
 _STAND_INS: dict[str, Callable[..., Any]] = {
+    "aten::_linalg_det": partial(_determinant, aten._linalg_det),
+    "aten::_linalg_slogdet": partial(_determinant, aten._linalg_slogdet),
     "transformers::grouped_mm_fallback": _grouped_product,
     "transformers::grouped_mm_fallback_backward": _grouped_gradients,
 }
-"""Operators that a library calls in place of ATen's while it is being compiled or exported."""
+"""hilo's own: where torch has none, and for operators that a library calls in place of ATen's while it is compiled."""
 
 
 def decomposition(overload: Any) -> Callable[..., Any] | None:

@@ -57,7 +57,7 @@ def view_of(owner: Tensor, geometry: Any) -> Tensor:
 
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """An array that shares the tensor's memory, or copies it from a GPU."""
-    if tensor.dtype in _NUMPY_DTYPES:
+    if tensor.is_cpu and tensor.dtype in _NUMPY_DTYPES:
         return tensor.numpy(force=True)
     tensor = tensor.detach().cpu().resolve_conj().resolve_neg()
     dtype = HLO_DTYPES[tensor.dtype]

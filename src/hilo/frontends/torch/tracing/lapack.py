@@ -9,14 +9,13 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import torch
-
 from hilo.frontends.custom_calls.lapack import target_for
 from hilo.frontends.custom_calls.lapack.call import MatrixMemory, RoutineCall
 from hilo.frontends.custom_calls.lapack.routines import ROUTINES, Arguments
 from hilo.frontends.torch import private
 from hilo.frontends.torch.lowerings import Context, Lowering
 from hilo.frontends.torch.lowerings.array import Array, where
+from hilo.frontends.torch.lowerings.operators.tiny_systems import checked_pivots, factors_the_transpose
 from hilo.frontends.torch.lowerings.table import aten, decline_if
 from hilo.hlo import ops
 from hilo.hlo.dims import minimum
@@ -95,9 +94,7 @@ def lu(c: Context, a: Array, pivot: bool = True, check_errors: bool = False) -> 
 @_calls(aten.linalg_lu_solve)
 def lu_solve(c: Context, factors: Array, pivots: Array, b: Array, left: bool, adjoint: bool) -> Array:
     decline_if(not left)
-    size = factors.dims[-1]
-    c.raise_if((pivots < 1) | (pivots > size), RuntimeError, f"Pivots given to lu_solve must all be from 1 to {size}.")
-    return _solved(factors, pivots.clamp(1, size), b, adjoint)
+    return _solved(factors, checked_pivots(c, pivots), b, adjoint)
 
 
 @_calls(aten.linalg_inv_ex)
@@ -108,14 +105,6 @@ def inverse(c: Context, a: Array, check_errors: bool) -> list[Array]:
 
 @_calls(aten._linalg_solve_ex)
 def solve(c: Context, a: Array, b: Array, left: bool, check_errors: bool) -> list[Array]:
-    decline_if(not left or _solves_by_the_transpose())
+    decline_if(not left or factors_the_transpose(aten._linalg_solve_ex))
     factors, pivots, status = lu(c, a, True, check_errors)
     return [_solved(factors, pivots, b.unsqueeze(-1) if b.dims == a.dims[:-1] else b), factors, pivots, status]
-
-
-@cache
-def _solves_by_the_transpose() -> bool:
-    """Releases of torch differ, and the gradient reads the factors as its own release leaves them."""
-    with private.without_modes():
-        a = torch.tensor([[1.0, 2.0], [3.0, 5.0]], device=private.CPU)
-        return not torch.equal(aten._linalg_solve_ex(a, a)[1], torch.linalg.lu_factor(a)[0])

@@ -116,7 +116,7 @@ class Vectorizer:
         return self._folds[fold, outer]
 
     def _fold_costs(self, fold: Term, lane: Variable | None, outer: Variable | None) -> Costs:
-        spent, tuning = self._costs(fold.args, lane or outer), self._tuning
+        spent, tuning = self._costs(fold.args, lane or outer, within=[fold]), self._tuning
         across = (tuning.horizontal_together if outer else tuning.horizontal) * bool(lane) * count(fold.variables)
         spent[fold] = self._runs(fold.variables.union(fold.op.loops), lane or outer) + across
         if lane and outer:  # Lanes past the end cost as much as the others.
@@ -124,8 +124,11 @@ class Vectorizer:
             return {term: cycles * (padding if outer in term.variables else 1) for term, cycles in spent.items()}
         return spent
 
-    def _costs(self, roots: Sequence[Term], lane: Variable | None, turned: Sequence[Term] = ()) -> Costs:
+    def _costs(
+        self, roots: Sequence[Term], lane: Variable | None, turned: Sequence[Term] = (), within: Sequence[Term] = ()
+    ) -> Costs:
         spent: Costs = {}
+        folds = list(within)
 
         def shares_lanes(term: Term) -> bool:
             if isinstance(term.op, Fold) and lane not in term.variables:
@@ -134,10 +137,13 @@ class Vectorizer:
             if lane and isinstance(term.op, Fold) and self.fold_lane(term, lane):
                 spent.update(self._best_for(term, lane)[1])
                 return False
+            folds.extend([term] * isinstance(term.op, Fold))
             return True
 
         for term in walk(roots, shares_lanes):
             variables = term.variables.union(term.op.loops) if isinstance(term.op, Fold) else term.variables
+            # What depends on a fold's loop cannot be hoisted out of the loops around that fold.
+            variables = variables.union(*(x.variables for x in folds if not variables.isdisjoint(x.op.loops)))
             spent[term] = self._runs(variables, lane) * self._cycles(term, lane, turned)
         return spent
 

@@ -18,7 +18,6 @@ from hilo.frontends.torch.lowerings.operators import (  # noqa: F401
     grouped_products,
     indexing,
     interpolation,
-    inverses,
     layers,
     logic,
     loops,
@@ -39,5 +38,6 @@ from hilo.frontends.torch.lowerings.operators import (  # noqa: F401
     softmax,
     sorting,
     special,
+    tiny_systems,
     triangular,
 )

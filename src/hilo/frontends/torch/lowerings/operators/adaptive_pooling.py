@@ -1,5 +1,6 @@
 """Pooling to a given size, over windows that vary."""
 
+from dataclasses import replace
 from functools import partial
 
 from hilo.frontends.torch.lowerings.array import Array, where
@@ -36,12 +37,13 @@ def _average(c: Context, x: Array, *, rank: int) -> Array:
 
 def _average_backward(c: Context, grad: Array, *, rank: int) -> Array:
     grad = grad.widened()
-    for axis in range(grad.rank - rank, grad.rank):
-        size = c.result.dims[axis]
-        if width := exact_quotient(size, grad.dims[axis]):
+    for axis in reversed(range(grad.rank - rank, grad.rank)):
+        size, pooled = c.result.dims[axis], grad.dims[axis]
+        if width := exact_quotient(size, pooled):
             grad = Repeats(width).forward(grad / width, axis)
-        else:
-            grad = _windows(c, size, grad.dims[axis]).backward(grad, axis, size)
+        else:  # The windows over an element are those that it would have if the sizes were swapped.
+            over = _windows(c, pooled, size)
+            grad = replace(over, weight=take(_windows(c, size, pooled).weight, 0, over.index)).forward(grad, axis)
     return grad
 
 

@@ -1,5 +1,7 @@
 """Pooling over fixed windows, and its gradients."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from functools import partial, reduce
 
@@ -10,10 +12,11 @@ from hilo.frontends.torch.lowerings.operators.convolution import per_axis
 from hilo.frontends.torch.lowerings.operators.scans import reduce_windows
 from hilo.frontends.torch.lowerings.table import aten, lowering
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim, maximum, product, provably_nonnegative
+from hilo.hlo.dims import Dim, concrete, exact_quotient, maximum, product, provably_nonnegative
 from hilo.hlo.dtypes import DType
 
 Window = dict[int, ops.WindowDimension]
+_MOST_OVERLAPS = 9
 
 
 def _window(x: Array, pooled: Sequence[Dim], rank: int, *settings: Sequence[int]) -> Window:
@@ -53,6 +56,25 @@ def unpool_maxima(c: Context, grad: Array, x: Array, positions: Array, *, rank: 
     return put_along(planes, -1, positions.flatten(start), grad.flatten(start), add)
 
 
+def _neighbours(w: ops.WindowDimension) -> range:
+    """The windows that reach into the first stride of the input, by number."""
+    low, span = concrete(w.low), (concrete(w.size) - 1) * w.window_dilation
+    return range(-((span - low) // w.stride), (w.stride - 1 + low) // w.stride + 1)
+
+
+def _unpool_by_phases(c: Context, grad: Array, positions: Array, window: Window) -> Array:
+    """Each element asks the few windows over it whether it was their maximum. Unlike a scatter, this fuses."""
+    start, dims = min(window), c.result.dims
+    strides = [*dims[:start], *(n for axis, w in window.items() for n in (dims[axis] // w.stride, w.stride))]
+    own = flat_positions(c, dims[start:]).reshape(strides[start:])
+    shares = []
+    for shifts in itertools.product(*map(_neighbours, window.values())):
+        edges = {d: ops.Padding(-n, dims[d] // window[d].stride + n - grad.dims[d]) for d, n in zip(window, shifts)}
+        at, share = (y.pad(edges).unsqueeze(*range(start + 1, len(strides), 2)) for y in (positions, grad))
+        shares.append(where(at.eq(own), share, 0))
+    return reduce(add, shares).reshape(dims)
+
+
 def _max_pool_backward(
     c: Context,
     grad: Array,
@@ -66,6 +88,10 @@ def _max_pool_backward(
     *,
     rank: int,
 ) -> Array:
+    window = _window(x, grad.dims, rank, kernel, stride, padding, dilation)
+    has_whole_strides = all(exact_quotient(x.dims[axis], w.stride) for axis, w in window.items())
+    if has_whole_strides and math.prod(len(_neighbours(w)) for w in window.values()) <= _MOST_OVERLAPS:
+        return _unpool_by_phases(c, grad.widened(), positions.to(DType.S32), window)
     return unpool_maxima(c, grad, x, positions, rank=rank)
 
 
