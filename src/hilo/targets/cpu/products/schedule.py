@@ -185,6 +185,8 @@ def _with_stretches(whole: Schedule, problem: Problem) -> Schedule:
     """Each side takes all its loops as one, unless a stretch that memory treats as one serves alone."""
     rows, panel, width, offsets = whole.rows, whole.panel, whole.usual_width, problem.nest.offsets
     columns, stretch = next(runs(panel.loops, offsets)), max(runs(rows.loops, offsets), key=count)
+    if count(rows.loops[rows.loops.index(stretch[-1]) + 1 :]) >= width:  # Its rows are far apart, as images are.
+        stretch = next(runs(rows.loops, offsets))
     if count(stretch) < width:
         stretch = rows.loops
     schedule = replace(whole, rows=Factor(rows.term, stretch), panel=Factor(panel.term, columns))
