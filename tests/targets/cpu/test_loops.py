@@ -274,3 +274,12 @@ def test_a_whole_arrays_mean_is_not_computed_again_by_each_task(dims):
         spread = f32[{dims}] broadcast(total), dimensions={{}}  centred = subtract(x, spread)
         squares = multiply(centred, centred)  y = reduce(squares, zero), dimensions={{1}}, to_apply=add_f32"""
     assert "subtract" not in kernels_of(text)[0]
+
+
+def test_a_strided_load_is_priced_for_every_row_that_repeats_it():
+    text = """
+        x = f32[500,64] parameter(0)  y = f32[500,64] parameter(1)  zero = f32[] constant(0)
+        a = f32[500,500,64] broadcast(x), dimensions={0,2}  b = f32[500,500,64] broadcast(y), dimensions={1,2}
+        c = maximum(a, b)  d = reduce(c, zero), dimensions={2}, to_apply=add_f32
+    """
+    assert "gather" not in listing(text, machine.AVX512, "llvm")

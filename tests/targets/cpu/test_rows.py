@@ -82,3 +82,7 @@ def test_a_sum_down_tall_columns_goes_by_bands_of_rows():
 @pytest.mark.parametrize("dims", [(2, 16, 5000), (2, 5000, 16), (1, 40, 3001)])
 def test_transposes_with_a_short_side(dims):
     assert_matches_reference(f"x = f32{list(dims)} parameter(0)  y = transpose(x), dimensions={{0,2,1}}")
+
+
+def test_the_totals_of_a_long_scans_blocks_have_a_kernel_of_their_own():
+    assert not [names for names in kernels_of(scan(1, 40000)) if {"reduce", "running-fold"} <= set(names)]

@@ -130,18 +130,6 @@ def test_lapacks_status_returns_to_python_only_to_raise():
         run(good)
 
 
-@pytest.mark.parametrize("side", [1, 2, 3, 4])
-def test_tiny_matrices_are_inverted_without_lapack(side):
-    x = (torch.eye(side).flip(0) * 4 + torch.rand(7, side, side)).requires_grad_()
-    run = compiled(lambda x: torch.linalg.inv(x), dynamic=None)
-    with counting() as counts:
-        for batch in (x, x[:5]):
-            assert_same(*([y := f(batch), *torch.autograd.grad(y.sum(), x)] for f in (run, torch.linalg.inv)))
-    assert not counts.fallbacks
-    with pytest.raises(torch.linalg.LinAlgError, match=r"Batch element 2.* diagonal element 1 is zero"):
-        run(x * torch.arange(7).ne(2).view(7, 1, 1))
-
-
 @pytest.mark.parametrize("name", ["svdvals", "eigvalsh"])
 def test_spectra_alone_need_no_vectors(name):
     function, x = getattr(torch.linalg, name), torch.randn(9, 9)

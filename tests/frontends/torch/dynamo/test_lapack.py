@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import linalg
 
+from hilo.frontends.torch.lowerings.operators.tiny_systems import factors_the_transpose
 from hilo.frontends.torch.tracing import lapack
 from tests.support.torch_device import assert_same, compiled, counting
 
@@ -13,6 +14,8 @@ FUNCTIONS = {
     "cholesky": lambda a, b: linalg.cholesky(a @ a.mT),
     "upper cholesky": lambda a, b: linalg.cholesky(a @ a.mT, upper=True) @ b,
     "inverse": lambda a, b: linalg.inv(a.mT),
+    "determinant": lambda a, b: linalg.det(a / 5),
+    "log-determinant": lambda a, b: linalg.slogdet(a.mT)[1],
     "solve": lambda a, b: linalg.solve(a, b),
     "solve for vectors": lambda a, b: linalg.solve(a.mT, b[..., 0]),
 }
@@ -34,7 +37,7 @@ def test_values_strides_and_gradients(name, batch, dtype):
 
     with counting() as counts:
         assert_same(results(compiled(FUNCTIONS[name])), results(FUNCTIONS[name]), 1e-4)
-    assert not counts.fallbacks or ("solve" in name and lapack._solves_by_the_transpose())
+    assert not counts.fallbacks or ("solve" in name and factors_the_transpose(torch.ops.aten._linalg_solve_ex))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,96 @@
+"""Lowerings that pick among several forms by their sizes. Each form gives eager's values and gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import linalg
+
+from tests.support.torch_device import assert_same, compiled, counting, to_device
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def with_gradients(function, arguments):
+    arguments = [x.detach().requires_grad_(x.is_floating_point()) for x in arguments]
+    y = function(*arguments)
+    seed = torch.arange(y.numel(), device=y.device).sin().view(y.shape).to(y.dtype)
+    return y, torch.autograd.grad(y, [x for x in arguments if x.requires_grad], seed)
+
+
+def assert_agrees(function, *calls, on_device=False):
+    """A second call with other sizes makes them symbolic."""
+    run = function if on_device else compiled(lambda *arguments: function(*arguments))
+    with counting() as counts:
+        for arguments in calls:
+            actual = with_gradients(run, to_device(arguments) if on_device else arguments)
+            assert_same(actual, with_gradients(function, arguments))
+    assert not counts.fallbacks
+
+
+@pytest.mark.parametrize(
+    "settings", [(2, 2, 0, 1), (3, 2, 1, 1), (3, 1, 1, 1), (2, 3, 1, 1), (2, 2, 0, 2), (3, 2, 0, 1, True), (5, 1, 2, 1)]
+)
+def test_max_pooling(settings):
+    ties = [torch.randint(3, (2, 3, *sizes)).float() for sizes in [(12, 18), (18, 6), (7, 12)]]
+    ties[0][0, 0, :5], ties[0][1, 1, 3, 2:5] = -torch.inf, torch.nan
+    assert_agrees(lambda x: F.max_pool2d(x, *settings), *([x] for x in ties))
+
+
+@pytest.mark.parametrize("pooled", [(7, 4), (20, 13), (1, 9)])
+def test_adaptive_averages(pooled):
+    assert_agrees(lambda x: F.adaptive_avg_pool2d(x, pooled), [torch.randn(2, 17, 10)], on_device=True)
+
+
+@pytest.mark.parametrize("on_device", [False, True])
+@pytest.mark.parametrize(("mode", "has_last", "is_weighted"), [("mean", False, False), ("sum", True, True)])
+def test_long_bags_of_uneven_sizes(mode, has_last, is_weighted, on_device):
+    def function(table, indices, offsets, *factors):
+        weights = factors[0] if factors else None
+        return F.embedding_bag(
+            indices, table, offsets, mode=mode, per_sample_weights=weights, include_last_offset=has_last
+        )
+
+    def call(*offsets):
+        table = torch.randn(30, 5).index_fill(0, torch.tensor(0), torch.inf)
+        indices, factors = torch.randint(1, 30, (offsets[-1],)), [torch.randn(offsets[-1])] * is_weighted
+        indices[9] = 0  # Its neighbours in other bags stay finite.
+        return table, indices, torch.tensor(offsets if has_last else offsets[:-1]), *factors
+
+    calls = call(0, 0, 9, 17, 18, 70), call(0, 14, 28, 42, 56, 70), call(0, 1, 2, 93, 93), call(0, 3, 6, 7, 10)
+    assert_agrees(function, *calls, on_device=on_device)
+
+
+@pytest.mark.parametrize("p", [1, 2, 3, torch.inf])
+def test_distances_between_pairs(p):
+    x = torch.randn(9, 4)
+    x[5] = x[2]
+    assert_agrees(lambda x: F.pdist(x, p), [x], [x[:2]], on_device=True)
+
+
+@pytest.mark.parametrize("side", [1, 3, 4])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: linalg.inv(a) @ b,
+        lambda a, b: linalg.solve(a, b),
+        lambda a, b: linalg.solve(a.mT, b[..., 0]),
+        lambda a, b: linalg.det(a)[:, None, None] * b,
+        lambda a, b: torch.stack(linalg.slogdet(a.mT)) * b.sum(),
+    ],
+)
+def test_tiny_systems_need_no_lapack(function, side):
+    a, b = (
+        (torch.eye(side).roll(1, 0) * 3 + torch.rand(7, side, side)) * torch.randn(7, 1, 1).sign(),
+        torch.randn(7, side, 2),
+    )
+    assert_agrees(function, [a, b], [a[:5], b[:5]], on_device=side == 3)
+
+
+def test_singular_tiny_matrices():
+    a = torch.tensor([[[1.0, 0], [0, 1]], [[1, 2], [2, 4]], [[0, 0], [0, 0]]])
+    assert_same(*([f(linalg.det)(a), *f(linalg.slogdet)(a)] for f in (lambda f: compiled(lambda x: f(x)), lambda f: f)))
+    with pytest.raises(linalg.LinAlgError, match=r"Batch element 1.* diagonal element 2 is zero"):
+        compiled(lambda x: linalg.inv(x))(a)
