@@ -84,7 +84,8 @@ class Elements:
             case ops.View() | ops.Concatenate() | ops.Pad() | ops.DynamicSlice() | ops.Gather():
                 moved = {}
                 for start in starts(node, index):
-                    moved[start.dimension] = terms.clamped_index((yield *start.read[:2], guard), start.limit)
+                    place = yield start.read.operand, start.read.at, _bearing_on(start.read.at, guard)
+                    moved[start.dimension] = terms.clamped_index(place, start.limit)
                 return (yield from _first_inside(reads(node, index, moved=moved), guard, dtype))
             case ops.RowTransform():
                 return (yield from self._transformed(node, index, guard))

@@ -1,15 +1,18 @@
+import math
 from functools import partial
 
 import numpy as np
 import pytest
 
 import hilo
+from hilo.hlo import ops
 from hilo.targets.cpu import kernels
 from tests.support.cpu import (
     assert_matches_reference,
     each_machine,  # noqa: F401
     kernels_of,
     module_of,
+    optimised,
     random_arguments,
 )
 from tests.support.programs import attention, linear
@@ -256,3 +259,24 @@ def test_products_of_moving_windows(rows, layouts):
 def test_a_few_columns_beyond_the_last_vector(rows, depth, columns):
     assert_matches_reference(linear(rows, depth, columns, "1,0", "0,1"))
     assert_matches_reference(linear(rows, depth, columns, "1,0", "1,0"))
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "y", "window", "labels", "taps"),
+    [
+        ("n,6,9,1", "6,2,3,20", "n,2,11,20", "3x20 pad=2_2x19_19 rhs_reversal=1x1", "bf01_io01->bf01", 3),
+        ("2,3,2,4", "5,7,2,6", "6,8,2,6", "5x7 pad=4_5x7_3", "b01f_01io->f0b1, feature_group_count=2", 1),
+        ("n,4,1,1", "5,4,3,3", "n,5,1,1", "3x3 pad=1_1x1_1", "bf01_oi01->bf01", 1),
+        ("3,4,2,h", "5,4,7,2", "3,5,2,h", "7x2 pad=4_2x0_1 rhs_reversal=1x0", "bf01_oi01->bf01", 6),
+        ("3,4,2", "5,4,9", "3,5,11", "9 pad=8_8 lhs_dilate=2", "bf0_oi0->bf0", 1),
+    ],
+)
+def test_windows_longer_than_their_inputs_skip_the_padding(x, w, y, window, labels, taps):
+    text = f"""
+        x = f32[{x}] parameter(0)  w = f32[{w}] parameter(1)
+        y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
+    """
+    assert_matches_reference(text, {"n": 1, "h": 1}, {"n": 5, "h": 9})
+    bodies = (x.op.calls for x in optimised(text).entry.instructions if isinstance(x.op, ops.Fusion))
+    windows = [x.op.window for body in bodies for x in body.instructions if isinstance(x.op, ops.Convolution)]
+    assert {math.prod(w.size for w in window) for window in windows} == {taps}

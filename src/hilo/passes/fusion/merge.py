@@ -14,7 +14,7 @@ from functools import cached_property
 from hilo.hlo import ops
 from hilo.hlo.analysis.index_maps import covers, folded_dims
 from hilo.hlo.dims import Dim, Variable, exact_quotient, product, tuning_size, variables_of
-from hilo.hlo.indexing import operations_in, stride_along
+from hilo.hlo.indexing import operations_in, reshape_runs, stride_along
 from hilo.hlo.module import Instruction
 from hilo.passes.fusion.cost import CostModel
 from hilo.passes.fusion.group import IN_PLACE, Group, Loops, Visit, Visits, destinations, operand_visits, points
@@ -42,6 +42,7 @@ _DECODING = (
     *(ops.And, ops.Or, ops.Xor, ops.Shift, ops.Compare, ops.Select),
 )
 _LONGEST_DECODING = 20
+_INTERLEAVED = "an epilogue would gather the interleaved parts of another array"
 
 
 class Refusal(Exception):
@@ -220,10 +221,12 @@ def plan_merge(
     parts = (len(x.operands) for x in producer.members if isinstance(x.op, ops.Concatenate))
     if producer.has(ops.Concatenate) and max(parts) > MAX_PARTS:
         raise Refusal("a concatenation has too many parts")
-    if any(visit.is_factor for visit in visits):
+    if is_factor := any(visit.is_factor for visit in visits):
         is_picked = picks_matrices(producer, model)
         if producer.has(ops.Copy) or not (is_weightless(producer) or decodes_weights(producer) or is_picked):
             raise Refusal("a product reads its factors many times")
+        if producer.has(ops.Reshape) and consumer.has(ops.Convolution):
+            raise Refusal("a window cannot slide along a dimension that is in pieces")
         if any(growth(x) < 0 for x in producer.members) and not all(map(_is_given, producer.reads)):
             raise Refusal("a product's factor is better stored once it is rounded")
     if outputs and isinstance(consumer.root.op, (*IN_PLACE, ops.Concatenate)):
@@ -232,8 +235,12 @@ def plan_merge(
         _require_epilogue(producer, consumer)
     elif producer.has(_FOLDS) and consumer.has(ops.Contraction):
         raise Refusal("an epilogue sees a tile, not whole rows")
-    if _breaks_rows(producer, consumer) or _breaks_rows(consumer, producer, (ops.Copy,)):
+    elif consumer.has(ops.Contraction) and not is_factor and _breaks_rows(producer, (ops.Reshape,)):
+        raise Refusal(_INTERLEAVED)
+    if consumer.has(ops.Reduce) and _breaks_rows(producer, (ops.Copy, ops.Concatenate, ops.Reshape, ops.Gather)):
         raise Refusal("a reduction needs its rows to lie together")
+    if producer.has((ops.Reduce, ops.Gather)) and _breaks_rows(consumer, (ops.Copy,)):
+        raise Refusal("it would be computed across its rows")
     loses_rows = producer.has(ops.Reduction) and points(consumer.loops) < min(points(producer.loops), _FEW_RESULTS)
     if loses_rows and max(producer.levels.values()) > _LARGE:
         raise Refusal("too few results to share among the cores")
@@ -248,31 +255,38 @@ def plan_merge(
     return merge
 
 
-def _breaks_rows(moving: Group, reducing: Group, kinds: tuple[type, ...] = (ops.Copy, ops.Concatenate)) -> bool:
-    """Whether one group reduces, and the other changes what lies along the most minor dimension of a large array."""
+def _breaks_rows(moving: Group, kinds: tuple[type, ...]) -> bool:
+    """Whether one of those ops changes what lies along the most minor dimension of a large array."""
 
     def breaks(node: Instruction) -> bool:
-        if isinstance(node.op, ops.Concatenate):
-            return node.op.dimension == node.shape.minor_dimension and len(node.operands) > 2
-        return node.shape.minor_dimension != node.operands[0].shape.minor_dimension
+        x, minor = node.operands[0].shape, node.shape.minor_dimension
+        match node.op:
+            case ops.Concatenate(dimension):
+                return dimension == minor and len(node.operands) > 2
+            case ops.Reshape():
+                runs = reshape_runs(x.dims, node.shape.dims)
+                return not any(x.minor_dimension in old[-1:] and minor in new[-1:] for old, new in runs)
+            case ops.Gather():
+                links = enumerate(node.dimension_map()[0])
+                return any(link and link.number == minor and d != x.minor_dimension for d, link in links)
+        return minor != x.minor_dimension
 
     large = (x for x in moving.members if isinstance(x.op, kinds) and tuning_size(x.shape.count) > _LARGE // 16)
-    return reducing.has(ops.Reduce) and moving.has(kinds) and any(map(breaks, large))
+    return moving.has(kinds) and any(map(breaks, large))
 
 
 def _require_epilogue(producer: Group, consumer: Group) -> None:
     if consumer.has(_FOLDS) or isinstance(consumer.root.op, (*IN_PLACE, ops.Concatenate)):
         raise Refusal("only elementwise work can follow a product")
     visit, *others = {v: None for x in (producer.root, *producer.outputs) for v in consumer.reads.get(x, ())}
-    digits = all(
-        isinstance(x.left, Variable) and exact_quotient(x.left.extent, x.right)
-        for i in visit.at
-        for x in operations_in(i)
-    )
+    divisions = [x for i in visit.at for x in operations_in(i)]
+    digits = all(isinstance(x.left, Variable) and exact_quotient(x.left.extent, x.right) for x in divisions)
     if others or visit.is_guarded or not digits or not covers(visit.at, producer.root.shape.dims):
         raise Refusal("the product's elements are not each used once")
     if visit.loops != frozenset(consumer.loops):
         raise Refusal("the product's elements are broadcast")
+    if not divisions and _breaks_rows(consumer, (ops.Reshape,)):
+        raise Refusal(_INTERLEAVED)
 
 
 def _distinct(visit: Visit) -> int:

@@ -67,7 +67,7 @@ class _Rebuilder:
                 natural = forwards(old, operands[0], operands[0].shape.effective_layout)
                 if natural and same_memory(shape.dims, natural, shape.effective_layout):
                     return self._bitcast(operands[0], shape, old.name)
-            case ops.Elementwise():
+            case ops.Elementwise() | ops.Concatenate():
                 operands = [self._agreeing(x, shape.effective_layout) if x.shape.dims else x for x in operands]
             case ops.DynamicUpdateSlice() | ops.Scatter():
                 operands[: len(carriers(old))] = map(self.conform, operands, shape.leaves())

@@ -42,11 +42,13 @@ class CpuTarget(Backend):
         from hilo.targets.cpu.rewrites.byte_products import PackBytes
         from hilo.targets.cpu.rewrites.long_reductions import SPLIT_LONG_REDUCTIONS
         from hilo.targets.cpu.rewrites.padded_inputs import pad_inputs
+        from hilo.targets.cpu.rewrites.short_inputs import SKIP_PADDING
         from hilo.targets.cpu.rewrites.thin_products import split_thin_products
         from hilo.targets.cpu.rewrites.winograd import WINOGRAD
 
         return (
             SPLIT_PHASES,
+            SKIP_PADDING,
             FoldConstants(),
             PackBytes(self.machine),
             *[WINOGRAD] * self.cost_model.has_fma,

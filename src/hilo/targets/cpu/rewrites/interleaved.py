@@ -19,21 +19,23 @@ from hilo.passes.rewrite import RulePass
 from hilo.passes.simplify.patterns import binary_op
 from hilo.passes.split_reductions import can_split
 
-_LONG, _FEWEST_PIXELS, _FEWEST_COLUMNS = 128, 16, 32
+_FEWEST_PIXELS, _FEWEST_COLUMNS = 16, 32
+_VECTOR, _FEW_LINES = 16, 128
+"""Runs this long suit a broadcast, and a reduction, which also skips from one to the next."""
 
 
 def _count(shape: Shape, dimensions: Sequence[int]) -> int:
     return tuning_size(product(shape.dims[d] for d in dimensions))
 
 
-def _pixels(whole: Shape, in_group: Collection[int]) -> list[int]:
+def _pixels(whole: Shape, in_group: Collection[int], long_run: int) -> list[int]:
     """Those of a group's dimensions that lie outside the columns, minor first; none if it is not interleaved."""
     order = sizeable(whole.dims, whole.effective_layout.minor_to_major)
     run = list(takewhile(in_group.__contains__, order))
     columns = run + list(takewhile(lambda d: d not in in_group, order[len(run) :]))
     pixels = [d for d in order[len(columns) :] if d in in_group]
     is_worth_it = _count(whole, pixels) >= _FEWEST_PIXELS**2 and _count(whole, columns) >= _FEWEST_COLUMNS
-    return pixels if is_worth_it and 1 < _count(whole, run) < _LONG and not whole.effective_layout.tiles else []
+    return pixels if is_worth_it and 1 < _count(whole, run) < long_run and not whole.effective_layout.tiles else []
 
 
 def _part(whole: Shape, kept: Sequence[int]) -> Shape:
@@ -47,7 +49,7 @@ def _stored(b: Builder, x: Instruction) -> Instruction:
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
     op = node.op
     if isinstance(op, ops.Broadcast) and op.dimensions and node.shape.dtype.is_float:
-        if pixels := _pixels(node.shape, other_dimensions(node.shape.rank, op.dimensions)):
+        if pixels := _pixels(node.shape, other_dimensions(node.shape.rank, op.dimensions), _VECTOR):
             kept = other_dimensions(node.shape.rank, pixels)
             pixel = _part(node.shape, kept)
             first = ops.Broadcast(pixel.dims, tuple(map(kept.index, op.dimensions)))
@@ -55,7 +57,7 @@ def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
             return node.with_operands([one], op.clone(dimensions=tuple(kept)))
     elif isinstance(op, ops.Reduce) and can_split(node) and node.shape.dtype is node.shape.dtype.accumulator:
         x, initial = node.operands
-        if pixels := _pixels(x.shape, op.dimensions):
+        if pixels := _pixels(x.shape, op.dimensions, _FEW_LINES):
             if _count(x.shape, pixels[:-1]) >= _FEWEST_PIXELS:
                 pixels.pop()  # The cores share out the outermost.
             kept, combiner = other_dimensions(x.shape.rank, pixels), binary_op(op.to_apply)
