@@ -265,10 +265,12 @@ def test_a_few_columns_beyond_the_last_vector(rows, depth, columns):
     ("x", "w", "y", "window", "labels", "taps"),
     [
         ("n,6,9,1", "6,2,3,20", "n,2,11,20", "3x20 pad=2_2x19_19 rhs_reversal=1x1", "bf01_io01->bf01", 3),
-        ("2,3,2,4", "5,7,2,6", "6,8,2,6", "5x7 pad=4_5x7_3", "b01f_01io->f0b1, feature_group_count=2", 1),
+        ("2,3,2,32", "5,7,16,6", "6,8,2,6", "5x7 pad=4_5x7_3", "b01f_01io->f0b1, feature_group_count=2", 1),
         ("n,4,1,1", "5,4,3,3", "n,5,1,1", "3x3 pad=1_1x1_1", "bf01_oi01->bf01", 1),
         ("3,4,2,h", "5,4,7,2", "3,5,2,h", "7x2 pad=4_2x0_1 rhs_reversal=1x0", "bf01_oi01->bf01", 6),
-        ("3,4,2", "5,4,9", "3,5,11", "9 pad=8_8 lhs_dilate=2", "bf0_oi0->bf0", 1),
+        ("3,16,2", "5,16,9", "3,5,11", "9 pad=8_8 lhs_dilate=2", "bf0_oi0->bf0", 1),
+        ("3,32,3", "5,32,4", "3,5,12", "4 pad=9_9 rhs_dilate=3", "bf0_oi0->bf0", 1),
+        ("2,4,5,7", "5,4,3,5", "2,5,5,2", "3x5 stride=1x3 pad=6_6x9_4 rhs_dilate=6x4", "bf01_oi01->bf01", 2),
     ],
 )
 def test_windows_longer_than_their_inputs_skip_the_padding(x, w, y, window, labels, taps):

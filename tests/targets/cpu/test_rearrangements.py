@@ -19,6 +19,10 @@ APART = {
         f"{SHUFFLED} w = f32[3,8,3,3] parameter(1)  y = f32[1,3,40,48] convolution(image, w), {CONVOLUTION}",
         {"reshape", "convolution"},
     ),
+    "a part of shuffled pixels": (
+        f"{SHUFFLED} y = slice(image), slice={{[0:1], [0:8], [0:39], [0:47]}}",
+        {"reshape", "slice"},
+    ),
     "shuffled pixels in an epilogue": (
         f"""{SHUFFLED} x = f32[1,4,40,48] parameter(1)  w = f32[8,4,3,3] parameter(2)
         y = f32[1,8,40,48] convolution(x, w), {CONVOLUTION}
@@ -54,6 +58,15 @@ def test_padded_columns_do_not_make_a_gather_of_rows_go_by_lanes():
         rows = gather(table, at), offset_dims={1}, collapsed_slice_dims={0}, start_index_map={0}, index_vector_dim=1,
             slice_sizes={1,64}
         y = pad(rows, zero), padding=1_1x1_1
+    """
+    assert_matches_reference(text)
+    assert "gather" not in listing(text, machine.AVX512, "llvm")
+
+
+def test_a_convolution_of_few_terms_can_take_its_features_in_the_lanes():
+    text = """
+        x = f32[2,20,20,8] parameter(0)  w = f32[48,8,1,1] parameter(1)
+        y = f32[2,20,20,48] convolution(x, w), window={size=1x1}, dim_labels=b01f_oi01->b01f
     """
     assert_matches_reference(text)
     assert "gather" not in listing(text, machine.AVX512, "llvm")

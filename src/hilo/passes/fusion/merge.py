@@ -7,7 +7,7 @@ also shows what no kernel could do well. Nothing changes until `apply`, so a pla
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -225,8 +225,6 @@ def plan_merge(
         is_picked = picks_matrices(producer, model)
         if producer.has(ops.Copy) or not (is_weightless(producer) or decodes_weights(producer) or is_picked):
             raise Refusal("a product reads its factors many times")
-        if producer.has(ops.Reshape) and consumer.has(ops.Convolution):
-            raise Refusal("a window cannot slide along a dimension that is in pieces")
         if any(growth(x) < 0 for x in producer.members) and not all(map(_is_given, producer.reads)):
             raise Refusal("a product's factor is better stored once it is rounded")
     if outputs and isinstance(consumer.root.op, (*IN_PLACE, ops.Concatenate)):
@@ -250,6 +248,9 @@ def plan_merge(
     indices = (i for at in merge.reads.values() for visit in at for i in visit.at)
     if producer.has((ops.Reshape, ops.Bitcast)) and any(len([*operations_in(i)]) > _MOST_DIVISIONS for i in indices):
         raise Refusal("its indices would cost more than its elements")
+    along_rows = (i for x, at in merge.reads.items() for v in at for i in _minor_index(x, v))
+    if _breaks_rows(producer, (ops.Reshape,)) and not _divide_into_digits(along_rows):
+        raise Refusal("its rows are in pieces, and the kernel's loops cannot be cut to match")
     if any(_memory(x) in map(_memory, merge.reads) for x in destinations(consumer.root)):
         raise Refusal("the kernel would read what it is overwriting")
     return merge
@@ -275,17 +276,30 @@ def _breaks_rows(moving: Group, kinds: tuple[type, ...]) -> bool:
     return moving.has(kinds) and any(map(breaks, large))
 
 
+def _minor_index(x: Instruction, visit: Visit) -> list[Dim]:
+    return [i for d, i in enumerate(visit.at) if d == x.shape.minor_dimension]
+
+
+def _divide_into_digits(indices: Iterable[Dim]) -> bool:
+    """Whether splitting loops would leave no division."""
+    divisions = (x for i in indices for x in operations_in(i))
+    return all(isinstance(x.left, Variable) and exact_quotient(x.left.extent, x.right) for x in divisions)
+
+
 def _require_epilogue(producer: Group, consumer: Group) -> None:
     if consumer.has(_FOLDS) or isinstance(consumer.root.op, (*IN_PLACE, ops.Concatenate)):
         raise Refusal("only elementwise work can follow a product")
     visit, *others = {v: None for x in (producer.root, *producer.outputs) for v in consumer.reads.get(x, ())}
-    divisions = [x for i in visit.at for x in operations_in(i)]
-    digits = all(isinstance(x.left, Variable) and exact_quotient(x.left.extent, x.right) for x in divisions)
-    if others or visit.is_guarded or not digits or not covers(visit.at, producer.root.shape.dims):
+    if (
+        others
+        or visit.is_guarded
+        or not _divide_into_digits(visit.at)
+        or not covers(visit.at, producer.root.shape.dims)
+    ):
         raise Refusal("the product's elements are not each used once")
     if visit.loops != frozenset(consumer.loops):
         raise Refusal("the product's elements are broadcast")
-    if not divisions and _breaks_rows(consumer, (ops.Reshape,)):
+    if not any([*operations_in(i)] for i in visit.at) and _breaks_rows(consumer, (ops.Reshape,)):
         raise Refusal(_INTERLEAVED)
 
 

@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from hilo.hlo import ops
-from hilo.hlo.dims import concrete, tuning_size
+from hilo.hlo.analysis.index_maps import folded_dims
+from hilo.hlo.dims import concrete, product, tuning_size
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Instruction
 from hilo.hlo.op import other_dimensions
 from hilo.hlo.shape import Layout
+from hilo.kernel.elements import UNROLLED_WINDOW
 from hilo.passes.target import LayoutPreference
 from hilo.reference.values import sizes_of
 from hilo.targets.cpu.machine import Machine
@@ -31,11 +33,15 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             summed = (*labels.kernel_spatial, labels.kernel_input_feature)
             if node.op.feature_group_count > 1:
                 return LayoutPreference(result, (None, Layout((labels.kernel_output_feature, *reversed(summed)))))
+            if _is_written_out(node):
+                return LayoutPreference(result, _for_either_lanes(node.op, node.shape.rank), True)
             is_deep = concrete(node.operands[1].shape.dims[labels.kernel_input_feature]) >= machine.lanes(4)
             packed = _panels(node, summed, labels.kernel_output_feature, machine) if is_deep or node.op.packed else None
             return LayoutPreference(result, (None, packed))
         case ops.Convolution() as op if _has_lone_channels(node, op, machine):
             return _following_input(op, node.shape.rank)
+        case ops.Convolution() as op if _is_written_out(node):
+            return LayoutPreference(Layout.row_major(node.shape.rank), _for_either_lanes(op, node.shape.rank), True)
         case ops.Convolution(dim_labels=labels, window=window) if any(w.size != 1 for w in window):
             # Each input is read once for every tap, so it should run the same way as the weights do.
             rank = node.shape.rank
@@ -52,6 +58,17 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
 
 def _with_last(rank: int, *minor: int) -> Layout:
     return Layout((*other_dimensions(rank, minor), *minor)[::-1])
+
+
+def _is_written_out(node: Instruction) -> bool:
+    """Whether a convolution has so few terms that it is plain loops, which copy neither operand."""
+    terms = product(folded_dims(node))
+    return isinstance(terms, int) and terms <= UNROLLED_WINDOW and not node.op.attributes["packed"]
+
+
+def _for_either_lanes(op: ops.Convolution, rank: int) -> tuple[Layout, Layout]:
+    """Pixels or output features, whichever the result has last. The other operand is then broadcast."""
+    return _with_last(rank, *op.dim_labels.input_spatial), _with_last(rank, op.dim_labels.kernel_output_feature)
 
 
 def _channel(op: ops.Convolution) -> int:

@@ -10,13 +10,17 @@ from functools import reduce
 
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
-from hilo.hlo.dims import Dim, concrete
+from hilo.hlo.dims import concrete, product, tuning_size
 from hilo.hlo.module import Instruction
 from hilo.hlo.op import inverse
 from hilo.passes.rewrite import RulePass
 
 _MOST_INPUTS = 32
 """Along one dimension. Each is a term of the final sum."""
+_WORTH_ONE_SUM, _WORTH_OVERLAPS = 1.4, 2
+"""Results for each input: along one dimension, and along all."""
+_FEWEST_FEATURES, _TERMS_TO_ADDITION = 16, 32
+"""The multiplications that take as long as storing one product does, and as adding it in."""
 
 
 def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
@@ -24,21 +28,27 @@ def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
     if not isinstance(op, ops.Convolution) or op.packed or op.batch_group_count > 1 or 0 in node.shape.dims:
         return None
     (x, kernel), labels = node.operands, op.dim_labels
-    window, spread = list(op.window), list[int]()
+    window, waste = list(op.window), dict[int, float]()
     for d, w in enumerate(op.window):
-        inputs, results = x.shape.dims[labels.input_spatial[d]], node.shape.dims[labels.output_spatial[d]]
-        is_dense = w.stride == w.base_dilation == w.window_dilation == 1
-        if not (is_dense and inputs and all(isinstance(n, int) for n in (inputs, w.size, w.low, w.high))):
+        sizes = x.shape.dims[labels.input_spatial[d]], node.shape.dims[labels.output_spatial[d]], w.size, w.low
+        if w.base_dilation > 1 or not all(isinstance(n, int) for n in sizes):
             continue
-        before, after = (max(concrete(edge - results + 1), 0) for edge in (w.low, w.high))
-        if (size := concrete(w.size) - before - after) > 0:
-            first = after if w.reversed else before
-            kernel = b.slice_along(kernel, labels.kernel_spatial[d], first, first + size)
-            window[d] = w._replace(size=size, low=w.low - before, high=w.high - after)
-            spread += [d] * (concrete(inputs) <= min(concrete(results) // 2, size - 1, _MOST_INPUTS))
+        inputs, results, size, low = map(concrete, sizes)
+        step, last_start = w.window_dilation, (results - 1) * w.stride - low
+        first, stop = max(-(last_start // step), 0), min((inputs - 1 + low) // step + 1, size)
+        if inputs and first < stop:
+            start = size - stop if w.reversed else first
+            kernel = b.slice_along(kernel, labels.kernel_spatial[d], start, start + stop - first)
+            window[d] = w._replace(size=stop - first, low=low - first * step, high=w.high - (size - stop) * step)
+            if w.stride == 1 < stop - first and inputs <= _MOST_INPUTS and results >= _WORTH_ONE_SUM * inputs:
+                waste[d] = results / inputs
     op = op.clone(window=tuple(window))
-    if spread:
-        return _by_overlaps(b, op, x, kernel, spread)
+    additions = sum(concrete(x.shape.dims[labels.input_spatial[d]]) - 1 for d in waste)
+    features = tuning_size(kernel.shape.dims[labels.kernel_input_feature])
+    terms = features * tuning_size(product(w.size for w in window))
+    are_sums_cheap = not additions or (features >= _FEWEST_FEATURES and terms >= _TERMS_TO_ADDITION * additions)
+    if math.prod(waste.values()) >= _WORTH_OVERLAPS and are_sums_cheap:
+        return _by_overlaps(b, op, x, kernel, list(waste))
     return b.emit(op, x, kernel) if op != node.op else None
 
 
@@ -62,13 +72,13 @@ def _by_overlaps(
 
 def _overlapped(b: Builder, y: Instruction, axis: int, w: ops.WindowDimension) -> Instruction:
     """Dimension 2 has the taps, and `axis` the inputs. The results take the place of the inputs."""
-    count = concrete(y.shape.dims[axis])
+    count, span = concrete(y.shape.dims[axis]), (w.size - 1) * w.window_dilation
     y = b.transpose(y, [0, 1, *range(3, axis + 1), 2, *range(axis + 1, y.shape.rank)])
     dims, along = y.shape.dims[: axis - 1] + y.shape.dims[axis:], axis - 1
 
     def share(i: int) -> Instruction:
-        edges: tuple[Dim, Dim] = w.low + 1 - w.size + i, w.high + count - w.size - i
-        padding = [ops.Padding(*edges) if d == along else ops.Padding() for d in range(len(dims))]
+        edges = ops.Padding(w.low - span + i, w.high - span + count - 1 - i, w.window_dilation - 1)
+        padding = [edges if d == along else ops.Padding() for d in range(len(dims))]
         return b.pad(b.reshape(b.slice_along(y, along, i, i + 1), dims), 0, padding)
 
     return reduce(b.add, map(share, range(count)))
