@@ -74,3 +74,8 @@ def test_layouts_place_elements_as_padding_and_transposing_do(shape):
     for point in np.ndindex(shape.dims):
         assert memory.flat[substitute(offset, dict(zip(index, point)))] == array[point]
         assert shape.layout.logical_index(shape.layout.physical_index(point)) == point
+
+
+def test_a_position_in_a_block_is_rejoined_though_a_size_divides_the_block():
+    position = 48 * variable("block", 11) + variable("row", 48)
+    assert linearize(delinearize(position, (9, 8, 8)), (9, 8, 8)) is position

@@ -387,8 +387,11 @@ def _divmod(dim: Dim, divisor: Dim) -> tuple[Dim, Dim]:
         if reduced is not None and inner.is_exact(factor):
             quotient, remainder = _divmod(inner.quotient, reduced)
             return whole + quotient, remainder * factor + inner.rest
-    if isinstance(rest, Operation) and rest.name == "floordiv":
-        return whole + rest.left // (rest.right * divisor), _operation("mod", rest, divisor)
+    for atom in (m[0] for m, factor in terms_of(rest).items() if len(m) == factor == 1):
+        # Two divisions become one. Sizes keep the form that they have in saved text.
+        if isinstance(atom, Operation) and atom.name == "floordiv" and (atom is rest or atom.variables):
+            dividend = (rest - atom) * atom.right + atom.left
+            return whole + dividend // (atom.right * divisor), _operation("mod", rest, divisor)
     if isinstance(rest, Operation) and rest.name == "mod" and (count := exact_quotient(rest.right, divisor)):
         quotient, remainder = _divmod(rest.left, divisor)
         return whole + quotient % count, remainder

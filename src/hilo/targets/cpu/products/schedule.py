@@ -185,7 +185,7 @@ def _with_stretches(whole: Schedule, problem: Problem) -> Schedule:
     """Each side takes all its loops as one, unless a stretch that memory treats as one serves alone."""
     rows, panel, width, offsets = whole.rows, whole.panel, whole.usual_width, problem.nest.offsets
     columns, stretch = next(runs(panel.loops, offsets)), max(runs(rows.loops, offsets), key=count)
-    if count(rows.loops[rows.loops.index(stretch[-1]) + 1 :]) >= width:  # Its rows are far apart, as images are.
+    if not whole.strides(Factor(rows.term, stretch)):  # Patches should be neighbours, not one from each image.
         stretch = next(runs(rows.loops, offsets))
     if count(stretch) < width:
         stretch = rows.loops
