@@ -216,7 +216,7 @@ def _folded_values(node: Instruction, index: Index, folded: Index, guard: Term, 
         values.append(value if packed else convert(value, initial[0 if is_product else k].dtype))
     if not is_product:
         return values
-    return [apply(terms.DotBytes(packed) if packed else ops.Multiply(), *values)]
+    return [apply(terms.DotWords(packed) if packed else ops.Multiply(), *values)]
 
 
 def _reinterpreted(parts: Sequence[Term], dtype: DType, index: Index) -> Term:

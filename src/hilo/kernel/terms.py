@@ -108,10 +108,13 @@ class MultiplyAdd(ops.Fma):
     """Fused only where that is fast."""
 
 
-class DotBytes(ops.Multiply):
+class DotWords(ops.Multiply):
     """The sum of the products of the terms in two words."""
 
     packed: ops.Packing
+
+    def result_type(self, dtype: DType) -> DType:
+        return DType.F32 if self.packed.lhs.is_float else dtype
 
 
 INDEXED = (Position, Inside, Load, Store)
@@ -256,7 +259,7 @@ def apply(op: Op, *args: Term) -> Term:
 
 def add_product(total: Term, product: Term) -> Term:
     """A step of a dot or a convolution, whose products nothing else can see."""
-    if isinstance(product.op, ops.Multiply) and total.dtype is DType.F32:
+    if type(product.op) is ops.Multiply and total.dtype is DType.F32:
         return make(MultiplyAdd(), (*product.args, total), total.dtype)
     return apply(ops.Add(), total, product)
 

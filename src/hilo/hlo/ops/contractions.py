@@ -35,7 +35,10 @@ class Contraction(Op):
         self.require_kind(lhs)
         self.require_kind(rhs)
         self.require(self.dtype.kind in Kind.ANY, "cannot give a {}", self.dtype)
-        if packed := self.attributes["packed"]:
+        if (packed := self.attributes["packed"]) and packed.lhs is packed.rhs is DType.BF16:
+            fits = lhs.dtype is rhs.dtype is DType.S32 and self.dtype is DType.F32
+            self.require(fits, "can only have two bf16 packed in each s32, and give f32")
+        elif packed:
             words = (DType.S32, DType.S16 if packed.lhs is DType.S16 else DType.S32)
             fits = packed.lhs in (DType.S8, DType.U8, DType.S16) and packed.rhs in (DType.S8, DType.U8)
             problem = "can only have four bytes packed in each s32, or two s16 in an s32 and two bytes in an s16"

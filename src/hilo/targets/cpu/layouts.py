@@ -27,7 +27,7 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             free = op.rhs_free_dims(node.operands[1].shape.rank)
             packed = _panels(node, op.rhs_contracting_dims, free[-1], machine) if free else None
             return LayoutPreference(Layout.row_major(node.shape.rank), (None, packed), only_minor=True)
-        case ops.Convolution(dim_labels=labels) if isinstance(node.operands[1].op, ops.Constant) or node.op.packed:
+        case ops.Convolution(dim_labels=labels) if isinstance(node.operands[1].op, ops.Constant) or _has_bytes(node):
             # Channels go last, so that each pixel is a row of the next product.
             result = Layout((labels.output_feature, *reversed(labels.output_spatial), labels.output_batch))
             summed = (*labels.kernel_spatial, labels.kernel_input_feature)
@@ -36,7 +36,9 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             if _is_written_out(node):
                 return LayoutPreference(result, _for_either_lanes(node.op, node.shape.rank), True)
             is_deep = concrete(node.operands[1].shape.dims[labels.kernel_input_feature]) >= machine.lanes(4)
-            packed = _panels(node, summed, labels.kernel_output_feature, machine) if is_deep or node.op.packed else None
+            packed = (
+                _panels(node, summed, labels.kernel_output_feature, machine) if is_deep or _has_bytes(node) else None
+            )
             return LayoutPreference(result, (None, packed))
         case ops.Convolution() as op if _has_lone_channels(node, op, machine):
             return _following_input(op, node.shape.rank)
@@ -56,6 +58,10 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
     return None
 
 
+def _has_bytes(node: Instruction) -> bool:
+    return bool(node.op.attributes["packed"]) and node.shape.dtype.is_integer
+
+
 def _with_last(rank: int, *minor: int) -> Layout:
     return Layout((*other_dimensions(rank, minor), *minor)[::-1])
 
@@ -63,7 +69,7 @@ def _with_last(rank: int, *minor: int) -> Layout:
 def _is_written_out(node: Instruction) -> bool:
     """Whether a convolution has so few terms that it is plain loops, which copy neither operand."""
     terms = product(folded_dims(node))
-    return isinstance(terms, int) and terms <= UNROLLED_WINDOW and not node.op.attributes["packed"]
+    return isinstance(terms, int) and terms <= UNROLLED_WINDOW and not _has_bytes(node)
 
 
 def _for_either_lanes(op: ops.Convolution, rank: int) -> tuple[Layout, Layout]:

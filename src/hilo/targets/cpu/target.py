@@ -39,6 +39,7 @@ class CpuTarget(Backend):
     def lowering_passes(self) -> Sequence[Pass]:
         from hilo.passes.fold import FoldConstants
         from hilo.passes.transposed_convolutions import SPLIT_PHASES
+        from hilo.targets.cpu.rewrites.bf16_pairs import PAIR_BF16
         from hilo.targets.cpu.rewrites.byte_products import PackBytes
         from hilo.targets.cpu.rewrites.long_reductions import SPLIT_LONG_REDUCTIONS
         from hilo.targets.cpu.rewrites.padded_inputs import pad_inputs
@@ -52,6 +53,7 @@ class CpuTarget(Backend):
             FoldConstants(),
             PackBytes(self.machine),
             *[WINOGRAD] * self.cost_model.has_fma,
+            *[PAIR_BF16] * self.machine.has("avx512bf16"),
             pad_inputs(self.machine),
             split_thin_products(self.machine),
             SPLIT_LONG_REDUCTIONS,

@@ -10,8 +10,8 @@ from hilo.hlo import ops
 from hilo.hlo.dtypes import DType
 from hilo.hlo.op import Op
 from hilo.kernel import maths
-from hilo.kernel.terms import DotBytes, MultiplyAdd
-from hilo.targets.cpu.code.llvm import Function, Value
+from hilo.kernel.terms import DotWords, MultiplyAdd
+from hilo.targets.cpu.code.llvm import Function, Value, zeros
 from hilo.targets.cpu.elements import conversions, integers
 from hilo.targets.cpu.elements.avx512 import Avx512Vector
 from hilo.targets.cpu.elements.conversions import from_memory, literal, memory_element, register_element, to_memory
@@ -40,8 +40,12 @@ def _apply(op: Op, operands: Sequence[Vector], dtype: DType) -> Vector:
             return conversions.bitcast(x, dtype, op.dtype)
         case ops.ReducePrecision():
             return conversions.reduce_precision(x, dtype, op.exponent_bits, op.mantissa_bits)
-        case DotBytes((lhs, rhs, seven_bits)) if kernel := micro_kernel_for(lhs, rhs, DType.S32, x.machine, seven_bits):
-            return x.holding(kernel.step(x.code, x.value, operands[1].value, x.like(0).value))
+        case DotWords((lhs, rhs, seven_bits)):
+            total = op.result_type(dtype)
+            kernel = micro_kernel_for(lhs, rhs, total, x.machine, seven_bits)
+            assert kernel
+            sums = zeros(x.value.type.of(memory_element(total)))
+            return x.holding(kernel.step(x.code, x.value, operands[1].value, sums))
         case ops.Compare():
             return _RELATIONS[op.direction](*(map(_rank, operands) if op.total_order else operands))
     if dtype.is_float and kind in _ARITHMETIC:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
 from hilo.hlo.dtypes import DType
-from hilo.kernel.terms import DotBytes, Term
+from hilo.kernel.terms import DotWords, Term
 from hilo.targets.cpu.code.llvm import Function, Type, Value, constant
 from hilo.targets.cpu.machine import Machine
 
@@ -40,8 +40,14 @@ def _multiply_then_add(code: Function, x: Value, y: Value, sums: Value) -> Value
 
 
 def _dot_bf16_pairs(code: Function, x: Value, y: Value, sums: Value) -> Value:
-    pairs = (code.cast("bitcast", factor, "bfloat") for factor in (x, y))
-    return code.call(sums.type, "llvm.x86.avx512bf16.dpbf16ps.512", sums, *pairs)
+    if sums.type.lanes == 16:
+        pairs = (code.bitcast(factor, Type("bfloat", 32)) for factor in (x, y))
+        return code.call(sums.type, "llvm.x86.avx512bf16.dpbf16ps.512", sums, *pairs)
+    words = [code.bitcast(factor, sums.type.of("i32")) for factor in (x, y)]
+    for opcode, operand in ("shl", 16), ("and", -1 << 16):
+        left, right = (code.bitcast(code.binary(opcode, word, operand), sums.type) for word in words)
+        sums = _multiply_add(code, left, right, sums)
+    return sums
 
 
 def _term_by_term(lhs: DType, rhs: DType, code: Function, x: Value, y: Value, sums: Value) -> Value:
@@ -160,6 +166,6 @@ def nibble_kernel(machine: Machine) -> MicroKernel:
 def micro_kernel_of(product: Term, machine: Machine, swapped: bool = False) -> MicroKernel | None:
     """For a step of a sum of such products, which may take its factors the other way round."""
     lhs, rhs, seven_bits = (
-        product.op.packed if isinstance(product.op, DotBytes) else (product.dtype, product.dtype, False)
+        product.op.packed if isinstance(product.op, DotWords) else (product.dtype, product.dtype, False)
     )
     return micro_kernel_for(*((rhs, lhs) if swapped else (lhs, rhs)), product.dtype, machine, seven_bits)

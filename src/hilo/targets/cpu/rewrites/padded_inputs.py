@@ -24,7 +24,7 @@ def pad_inputs(machine: Machine) -> RulePass:
 
 def _rewrite(machine: Machine, b: Builder, node: Instruction) -> Instruction | None:
     """Constant weights put the channels in the lanes, which need no masks, and are quick to copy."""
-    if not isinstance(op := node.op, ops.Convolution) or isinstance(node.operands[1].op, ops.Constant) or op.packed:
+    if not isinstance(op := node.op, ops.Convolution) or isinstance(node.operands[1].op, ops.Constant):
         return None
     if all(w.low == w.high == 0 for w in op.window) or any(w.base_dilation > 1 for w in op.window):
         return None
