@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dispatch.python import no_python_dispatcher as no_python_dispatcher
 from torch._ops import HigherOrderOperator, OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,

@@ -3,7 +3,7 @@
 import math
 
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim, ceil_div
+from hilo.hlo.dims import Dim, ceil_div, hint, maximum
 from hilo.hlo.dtypes import DType
 from hilo.hlo.formula import Formula, where
 from hilo.passes.expand.driver import expands
@@ -20,9 +20,8 @@ def top_k(op: ops.TopK, x: Formula) -> Formulas:
         return values.to(x.dtype), positions
     ranks = _flip_negative(x.bits()) if x.dtype.is_float else x
     ranks, positions = ranks if op.largest else ~ranks, iota_like(x, -1)
-    length = x.dims[-1]
-    if isinstance(length, int) and isinstance(op.k, int) and length > _WORTH_NARROWING * op.k > 0:
-        ranks, positions = _candidates(ranks, length, op.k)
+    if hint(x.dims[-1]) > _WORTH_NARROWING * hint(op.k) > 0:
+        ranks, positions = _candidates(ranks, x.dims[-1], op.k)
     ranks, positions = _highest(ranks, positions, op.k)
     ranks = ranks if op.largest else ~ranks
     return _flip_negative(ranks).view(x.dtype) if x.dtype.is_float else ranks, positions
@@ -38,11 +37,11 @@ def _highest(ranks: Formula, positions: Formula, k: Dim) -> Formulas:
     return [x[..., :k] for x in emit(ops.Sort(order, len(ranks.dims) - 1, is_stable=True), ranks, positions)]
 
 
-def _candidates(ranks: Formula, length: int, k: int) -> Formulas:
+def _candidates(ranks: Formula, length: Dim, k: Dim) -> Formulas:
     """The k highest elements lie in the k chunks with the highest maxima: those chunks, in order, with positions."""
     b, batch, axis = ranks.b, ranks.dims[:-1], len(ranks.dims) - 1
-    size = 1 << math.isqrt(length // k).bit_length()
-    count, rows = ceil_div(length, size), tuple(range(axis))
+    size = 1 << math.isqrt(hint(length) // hint(k)).bit_length()
+    count, rows = maximum(ceil_div(length, size), k), tuple(range(axis))
     chunks = pad_along(ranks, axis, ranks.dtype.lowest, high=count * size - length).reshape([*batch, count, size])
     maxima = ranks.wrap(b.max(chunks.node, [axis + 1]))
     ascending = computation(b, "lower", [DType.S32] * 2, lambda i, j: [i < j])

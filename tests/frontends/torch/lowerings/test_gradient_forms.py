@@ -94,3 +94,54 @@ def test_singular_tiny_matrices():
     assert_same(*([f(linalg.det)(a), *f(linalg.slogdet)(a)] for f in (lambda f: compiled(lambda x: f(x)), lambda f: f)))
     with pytest.raises(linalg.LinAlgError, match=r"Batch element 1.* diagonal element 2 is zero"):
         compiled(lambda x: linalg.inv(x))(a)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_factor": 2},
+        {"scale_factor": (1.5, 0.7), "mode": "nearest-exact"},
+        {"scale_factor": 1.3, "mode": "bilinear", "recompute_scale_factor": True},
+        {"scale_factor": 3, "mode": "bilinear"},
+        {"size": (7, 20), "mode": "bicubic", "align_corners": True},
+        {"size": 4, "mode": "bilinear", "antialias": True},
+        {"size": 4, "mode": "area"},
+    ],
+)
+def test_resizing_images_of_any_size(options):
+    images = ([torch.randn(2, 3, *sizes)] for sizes in [(6, 9), (8, 5), (11, 12)])
+    assert_agrees(lambda x: F.interpolate(x, **options), *images)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "trilinear"])
+def test_resizing_signals_and_volumes_of_any_size(mode):
+    inputs = ([torch.randn(2, 3, *[size] * (3 if mode == "trilinear" else 1))] for size in (4, 7, 5))
+    assert_agrees(lambda x: F.interpolate(x, scale_factor=2, mode=mode), *inputs)
+
+
+def test_the_gradient_of_doubling_an_image_of_any_size_scatters_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("HILO_DUMP_DIR", str(tmp_path))
+    run = compiled(lambda x: F.interpolate(x, scale_factor=2), dynamic=True)
+    with counting() as counts:
+        for side in (6, 9):
+            with_gradients(run, [torch.randn(2, 3, side, side + 1)])
+    programs = [path.read_text() for path in tmp_path.glob("*.input.hlo")]
+    assert counts.compiles == len(programs) == 2 and not any(" scatter(" in text for text in programs)
+
+
+def test_the_highest_of_rows_of_any_length():
+    rows = ([torch.randn(3, length)] for length in [900, 1000, 5, 37, 4000])
+    assert_agrees(lambda x: x.topk(5).values, *rows)
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments"),
+    [
+        (lambda x, i: x.new_zeros(9, 6).index_add(0, i, x), [torch.ones(5, 6), torch.arange(5)]),
+        (lambda x: linalg.inv(x), [torch.eye(3).repeat(5, 1, 1)]),
+    ],
+)
+def test_a_size_that_a_lowering_needs_is_fixed_rather_than_left_to_eager(function, arguments):
+    with counting() as counts:
+        assert_same(compiled(function, dynamic=True)(*arguments), function(*arguments))
+    assert not counts.fallbacks

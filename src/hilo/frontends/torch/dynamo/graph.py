@@ -12,6 +12,7 @@ from torch import Tensor, fx, nn
 from hilo.errors import Location
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.placement import Placement
+from hilo.frontends.torch.dynamo.resizing import interpolate
 from hilo.frontends.torch.lowerings.composites import COMPOSITES, recurrent
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.recorder import Untraceable
@@ -195,6 +196,8 @@ class _Interpreter(fx.Interpreter):
         if target is nn.functional.one_hot:  # Autograd would split it up, and on fake tensors its parts check nothing.
             with private.below_autograd():
                 return target(*args, **kwargs)
+        if target is nn.functional.interpolate and self.tracer.symbols.has_sizes:
+            return interpolate(*args, **kwargs)
         return target(*args, **kwargs)
 
     def _function(self, module: fx.GraphModule) -> Callable[..., Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hilo.frontends.torch import private
-from hilo.frontends.torch.lowerings.table import aten
+from hilo.frontends.torch.lowerings.table import LOWERINGS, aten
 
 
 def _like_the_input(arguments: Sequence[Any]) -> torch.Tensor:
@@ -21,6 +21,12 @@ def _like_the_lists(count: int, arguments: Sequence[Any]) -> tuple[list[torch.Te
 def _like_nearest(nearest: Any, arguments: Sequence[Any]) -> torch.Tensor:
     x, size, _align_corners, *scales = arguments
     return nearest(x, size, *scales)
+
+
+def _resized_back(overload: Any, arguments: Sequence[Any]) -> torch.Tensor:
+    grad, resized, sizes, *_ = arguments
+    is_symbolic = any(isinstance(n, torch.SymInt) for n in (*grad.shape, *resized, *sizes))
+    return grad.new_empty(sizes) if is_symbolic else overload(*arguments)
 
 
 def _histogram(arguments: Sequence[Any]) -> torch.Tensor:
@@ -109,3 +115,7 @@ for name, rank in ("linear", 1), ("bilinear", 2), ("bicubic", 2), ("trilinear", 
     smooth, nearest = getattr(aten, f"upsample_{name}{rank}d"), getattr(aten, f"upsample_nearest{rank}d")
     META_KERNELS[smooth.default] = partial(_like_nearest, nearest.default)
     META_KERNELS[smooth.vec] = partial(_like_nearest, nearest.vec)
+
+for overload in LOWERINGS:
+    if "upsample" in overload.name() and overload.name().endswith("_backward"):
+        META_KERNELS[overload] = partial(_resized_back, overload)

@@ -19,6 +19,7 @@ from hilo.frontends.torch.lowerings.operators.arithmetic import floor_divide, sc
 from hilo.frontends.torch.lowerings.operators.reductions import norm
 from hilo.frontends.torch.lowerings.operators.scans import running_sum
 from hilo.frontends.torch.lowerings.table import aten, decline_if, effectful, lowering
+from hilo.hlo.dims import concrete
 from hilo.hlo.dtypes import DType
 
 _OUT_OF_RANGE = "index out of range in self"
@@ -102,7 +103,9 @@ def _slices(c: Context, x: Array, dim: int, index: Array, wraps: bool = False) -
 def _slices_for(c: Context, x: Array, dim: int, index: Array, source: Array) -> Selection:
     """Meta kernels let through sources that only broadcast, which eager refuses."""
     selection = _slices(c, x, dim, index)
-    decline_if(source.at_least_1d().dims != selection.dims or source.dtype is not x.dtype)
+    dims = source.at_least_1d().dims
+    decline_if(len(dims) != len(selection.dims) or source.dtype is not x.dtype)
+    decline_if(any(a != b and concrete(a) != concrete(b) for a, b in zip(dims, selection.dims)))
     return selection
 
 

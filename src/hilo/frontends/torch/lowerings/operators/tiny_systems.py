@@ -9,6 +9,7 @@ from hilo.frontends.torch import private
 from hilo.frontends.torch.lowerings.array import Array
 from hilo.frontends.torch.lowerings.context import Context
 from hilo.frontends.torch.lowerings.table import aten, decline_if, lowering
+from hilo.hlo.dims import hint
 from hilo.hlo.dtypes import DType
 from hilo.hlo.formula import Formula
 from hilo.hlo.special.tiny_matrices import LARGEST_SIDE, Matrix, array, elements, lu, lu_solve, vector
@@ -30,7 +31,7 @@ def checked_pivots(c: Context, pivots: Array) -> Array:
 
 
 def _elements(x: Array) -> Matrix:
-    is_tiny = all(side in range(1, LARGEST_SIDE + 1) for side in x.dims[-2:])
+    is_tiny = all(hint(side) in range(1, LARGEST_SIDE + 1) for side in x.dims[-2:])
     decline_if(x.dtype not in (DType.F32, DType.F64) or not is_tiny)
     return elements(Formula(x.builder, x.node))
 
