@@ -1,7 +1,9 @@
 """Work that would have to gather every lane if it shared a kernel with a rearrangement."""
 
 import pytest
+import torch
 
+import hilo
 from hilo.targets.cpu import machine
 from tests.support.cpu import assert_matches_reference, kernels_of, listing
 
@@ -59,6 +61,13 @@ def test_padded_columns_do_not_make_a_gather_of_rows_go_by_lanes():
             slice_sizes={1,64}
         y = pad(rows, zero), padding=1_1x1_1
     """
+    assert_matches_reference(text)
+    assert "gather" not in listing(text, machine.AVX512, "llvm")
+
+
+def test_constant_weights_of_few_features_run_along_the_channels():
+    layers = torch.nn.Sequential(torch.nn.Conv2d(4, 32, 1), torch.nn.ReLU(), torch.nn.Conv2d(32, 3, 3))
+    text = str(hilo.export(layers, [torch.randn(1, 4, 20, 20)]))
     assert_matches_reference(text)
     assert "gather" not in listing(text, machine.AVX512, "llvm")
 

@@ -39,7 +39,8 @@ def preference_of(node: Instruction, machine: Machine) -> LayoutPreference | Non
             packed = (
                 _panels(node, summed, labels.kernel_output_feature, machine) if is_deep or _has_bytes(node) else None
             )
-            return LayoutPreference(result, (None, packed))
+            along_channels = Layout((*reversed(summed), labels.kernel_output_feature)) if is_deep else None
+            return LayoutPreference(result, (None, packed or along_channels))
         case ops.Convolution() as op if _has_lone_channels(node, op, machine):
             return _following_input(op, node.shape.rank)
         case ops.Convolution() as op if _is_written_out(node):
