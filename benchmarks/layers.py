@@ -52,7 +52,7 @@ def race(name, backward, bfloat16=False, dynamic=False):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=[""], help=f"or their beginnings, from: {' '.join(LAYERS)}")
-    parser.add_argument("--bfloat16", action="store_true", help="for the layers that eager has in it")
+    parser.add_argument("--bfloat16", action="store_true", help="name only layers that eager has in it")
     parser.add_argument("--dynamic", action="store_true", help="with every size symbolic")
     options, ratios = parser.parse_args(), {}
     for name in (name for name in LAYERS if name.startswith(tuple(options.names))):

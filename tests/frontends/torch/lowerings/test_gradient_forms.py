@@ -145,3 +145,13 @@ def test_a_size_that_a_lowering_needs_is_fixed_rather_than_left_to_eager(functio
     with counting() as counts:
         assert_same(compiled(function, dynamic=True)(*arguments), function(*arguments))
     assert not counts.fallbacks
+
+
+def test_a_size_that_only_the_backward_pass_needs_is_fixed_for_both():
+    attend = F.scaled_dot_product_attention
+    run = compiled(lambda x: attend(x, x, x), dynamic=True)
+    with counting() as counts:
+        for heads, length in (2, 520), (2, 530), (3, 520):
+            x = [torch.randn(1, heads, length, 8)]
+            assert_same(with_gradients(run, x), with_gradients(lambda x: attend(x, x, x), x), 1e-3)
+    assert (counts.compiles, counts.fallbacks) == (4, {})

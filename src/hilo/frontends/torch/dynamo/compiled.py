@@ -17,6 +17,7 @@ from hilo.frontends.torch.dynamo.graph import Graph
 from hilo.frontends.torch.dynamo.sharing import SharedMemory, by_storage, overlapping
 from hilo.frontends.torch.dynamo.trace import Trace
 from hilo.frontends.torch.recording.recorder import Untraceable
+from hilo.hlo.dims import NeedsConcreteSize
 from hilo.passes.collector import collector_paused
 from hilo.runtime.storing.cache import BoundedCache
 
@@ -80,7 +81,7 @@ class CompiledGraph:
         may_record = self._graph.switches_inference_mode or not torch.is_inference_mode_enabled()
         differentiable, reason = self._graph.needs_gradients and may_record, self._reason(args)
         try:
-            return (Training if differentiable else Forward)(self._trace(args, differentiable), reason)
+            return self._training(args, reason) if differentiable else Forward(self._trace(args, False, set()), reason)
         except (UnsupportedError, ArgumentError):
             raise
         except (RuntimeError, TypeError, ValueError, IndexError, HiloError) as error:
@@ -88,10 +89,22 @@ class CompiledGraph:
             culprit, why = f"code whose trace raises {type(error).__name__}", str(error).rstrip(".")
             raise Untraceable(culprit, why, self._graph.source) from error
 
-    def _trace(self, args: Sequence[Any], differentiable: bool) -> Trace:
+    def _training(self, args: Sequence[Any], reason: str) -> Training:
+        """The backward pass may need a size that the forward one did not."""
+        fixed: set[int] = set()
+        while True:
+            trace = self._trace(args, True, fixed)
+            try:
+                return Training(trace, reason)
+            except NeedsConcreteSize as need:
+                if not (wanted := trace.symbols.positions_of(need.symbols)):
+                    raise
+                fixed |= wanted
+
+    def _trace(self, args: Sequence[Any], differentiable: bool, fixed: set[int]) -> Trace:
         while True:
             groups = self._groups(args)
-            trace = Trace.take(self._graph, args, groups, self._frozen, differentiable)
+            trace = Trace.take(self._graph, args, groups, self._frozen, differentiable, fixed)
             self.written.update(i for feed in trace.written for i in feed.positions)
             if self._groups(args) == groups:
                 return trace

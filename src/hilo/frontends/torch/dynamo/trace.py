@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any
 
 import torch
@@ -60,12 +60,17 @@ class Trace:
 
     @staticmethod
     def take(
-        graph: Graph, args: Sequence[Any], groups: Sequence[SharedMemory], frozen: Sequence[int], differentiable: bool
+        graph: Graph,
+        args: Sequence[Any],
+        groups: Sequence[SharedMemory],
+        frozen: Sequence[int],
+        differentiable: bool,
+        fixed: Set[int],
     ) -> Trace:
-        """Trace with as many sizes symbolic as the operators allow."""
+        """Trace with as many sizes symbolic as the operators allow, but for those at the positions `fixed`."""
         numbers = graph.numbers(args)
         sizes = {i for i, number in enumerate(numbers) if type(number) is int}
-        fixed = sizes if groups else set()
+        fixed = sizes if groups else fixed
         while True:
             symbols = Symbols(numbers, fixed, merge_equal=True)
             try:
