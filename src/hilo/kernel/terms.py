@@ -114,7 +114,7 @@ class DotWords(ops.Multiply):
     packed: ops.Packing
 
     def result_type(self, dtype: DType) -> DType:
-        return DType.F32 if self.packed.lhs.is_float else dtype
+        return DType.F32 if self.packed.lhs.is_float else DType.S32
 
 
 INDEXED = (Position, Inside, Load, Store)

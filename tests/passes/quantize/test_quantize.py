@@ -142,6 +142,7 @@ def test_a_weight_that_is_not_finite_is_named(name, value):
     weight.view(-1)[5] = value
     with pytest.raises(hilo.HiloError, match=f"The weight .*{path.replace('.', '.+')}.* is not finite"):
         hilo.compile(hilo.export(model, (x,)), quantize="int8")
+    torch.compiler.reset()  # At its recompile limit, Dynamo would run the model in eager.
     with pytest.raises(Exception, match=f"The weight .*{path.replace('.', '.+')}.* is not finite"):
         torch.compile(model, backend="hilo", options={"quantize": "int8"})(x)
 
