@@ -57,6 +57,19 @@ def kernels_of(text):
     return [[node.op.name for node in fusion.calls.instructions] for fusion in fusions]
 
 
+def fused_instructions(text):
+    fusions = (node.op for node in optimised(text).entry.instructions if isinstance(node.op, ops.Fusion))
+    return [node for fusion in fusions for node in fusion.calls.instructions]
+
+
+def convolution(x, w, y, window, labels, dtype="f32"):
+    """The text of one with an f32 result, from the sizes of its three arrays."""
+    return f"""
+        x = {dtype}[{x}] parameter(0)  w = {dtype}[{w}] parameter(1)
+        ROOT y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
+    """
+
+
 def listing(text, for_machine, stage):
     target = CpuTarget(for_machine)
     return target.listing(assign_buffers(optimised(text, target)), stage)

@@ -1,6 +1,7 @@
 """Convolutions of bf16 as products of words."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from hilo.hlo.literal import Literal
 from hilo.hlo.module import Module
 from hilo.targets.cpu import machine
 from hilo.targets.cpu.rewrites.bf16_pairs import PAIR_BF16
-from tests.support.cpu import assert_matches_reference, listing, module_of, random_arguments
+from tests.support.cpu import assert_matches_reference, convolution, listing, module_of, random_arguments
 
 CASES = [
     ("n,6,9,11", "16,6,3,3", "n,16,9,11", "3x3 pad=1_1x1_1", "bf01_oi01->bf01"),
@@ -22,13 +23,7 @@ CASES = [
     ("1,40,1", "9,40,1", "1,9,1", "1", "bf0_oi0->bf0"),
     ("2,4,21", "8,4,1", "2,8,21", "1", "bf0_oi0->bf0"),
 ]
-
-
-def convolution(x, w, y, window, labels):
-    return f"""
-        x = bf16[{x}] parameter(0)  w = bf16[{w}] parameter(1)
-        y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
-    """
+of_bf16 = partial(convolution, dtype="bf16")
 
 
 def with_constant_weights(text):
@@ -44,12 +39,12 @@ def with_constant_weights(text):
 
 @pytest.mark.parametrize("case", CASES)
 def test_values(case):
-    assert_matches_reference(convolution(*case), {"n": 1}, {"n": 3}, {"n": 4})
+    assert_matches_reference(of_bf16(*case), {"n": 1}, {"n": 3}, {"n": 4})
 
 
 @pytest.mark.parametrize("case", [x for x in CASES if "n" not in x[0]])
 def test_constant_weights_pair_their_neighbours(case):
-    module, x = with_constant_weights(convolution(*case))
+    module, x = with_constant_weights(of_bf16(*case))
     paired, expected = PAIR_BF16(module), hilo.compile(module, "reference")(x)
     assert paired.entry.root.op.packed
     for actual in hilo.compile(paired, "reference")(x), hilo.compile(module, "cpu")(x):
@@ -58,11 +53,11 @@ def test_constant_weights_pair_their_neighbours(case):
 
 def test_the_instruction_is_used_where_there_is_one():
     able = replace(machine.AVX512, features=machine.AVX512.features + ",+avx512bf16")
-    assert [("dpbf16ps" in listing(convolution(*CASES[0]), x, "llvm")) for x in (able, machine.AVX512)] == [True, False]
+    assert [("dpbf16ps" in listing(of_bf16(*CASES[0]), x, "llvm")) for x in (able, machine.AVX512)] == [True, False]
 
 
 def test_a_saved_file_holds_the_weights_once(tmp_path):
-    module, x = with_constant_weights(convolution("1,256,6,6", "256,256,3,3", "1,256,4,4", "3x3", "bf01_oi01->bf01"))
+    module, x = with_constant_weights(of_bf16("1,256,6,6", "256,256,3,3", "1,256,4,4", "3x3", "bf01_oi01->bf01"))
     compiled = hilo.compile(module, "cpu")
     compiled.save(tmp_path / "saved")
     assert (tmp_path / "saved").stat().st_size < 1.2 * 256 * 256 * 9 * 2

@@ -3,7 +3,7 @@
 import pytest
 
 from hilo.hlo import ops
-from tests.support.cpu import assert_matches_reference, each_machine, kernels_of, optimised  # noqa: F401
+from tests.support.cpu import assert_matches_reference, each_machine, fused_instructions, kernels_of  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("each_machine")
 
@@ -22,8 +22,7 @@ def test_depthwise_convolutions_follow_their_input(layout):
         ROOT both = tuple(y, g)
     """
     assert_matches_reference(text, {"n": 1}, {"n": 3})
-    fusions = (x.op.calls for x in optimised(text).entry.instructions if isinstance(x.op, ops.Fusion))
-    assert not [x for body in fusions for x in body.instructions if isinstance(x.op, ops.Copy) and x.shape.symbols]
+    assert not [x for x in fused_instructions(text) if isinstance(x.op, ops.Copy) and x.shape.symbols]
 
 
 def centred(dims, layout, reduced, kept):

@@ -9,10 +9,11 @@ from hilo.hlo import ops
 from hilo.targets.cpu import kernels
 from tests.support.cpu import (
     assert_matches_reference,
+    convolution,
     each_machine,  # noqa: F401
+    fused_instructions,
     kernels_of,
     module_of,
-    optimised,
     random_arguments,
 )
 from tests.support.programs import attention, linear
@@ -225,11 +226,7 @@ def test_attention_for_a_few_queries_is_one_kernel_that_shares_its_keys(heads, q
     ],
 )
 def test_patches_are_read_where_they_lie(x, w, y, window, labels, monkeypatch):
-    text = f"""
-        x = f32[{x}] parameter(0)
-        w = f32[{w}] parameter(1)
-        ROOT y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
-    """
+    text = convolution(x, w, y, window, labels)
     chosen, emit = [], kernels.emit_product_kernel
     monkeypatch.setattr(kernels, "emit_product_kernel", lambda *args: chosen.append(args[-1]) or emit(*args))
     monkeypatch.setenv("HILO_CACHE_DIR", "off")
@@ -274,11 +271,7 @@ def test_a_few_columns_beyond_the_last_vector(rows, depth, columns):
     ],
 )
 def test_windows_longer_than_their_inputs_skip_the_padding(x, w, y, window, labels, taps):
-    text = f"""
-        x = f32[{x}] parameter(0)  w = f32[{w}] parameter(1)
-        y = f32[{y}] convolution(x, w), window={{size={window}}}, dim_labels={labels}
-    """
+    text = convolution(x, w, y, window, labels)
     assert_matches_reference(text, {"n": 1, "h": 1}, {"n": 5, "h": 9})
-    bodies = (x.op.calls for x in optimised(text).entry.instructions if isinstance(x.op, ops.Fusion))
-    windows = [x.op.window for body in bodies for x in body.instructions if isinstance(x.op, ops.Convolution)]
+    windows = [x.op.window for x in fused_instructions(text) if isinstance(x.op, ops.Convolution)]
     assert {math.prod(w.size for w in window) for window in windows} == {taps}

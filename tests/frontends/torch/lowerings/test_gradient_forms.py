@@ -70,7 +70,7 @@ def test_distances_between_pairs(p):
     assert_agrees(lambda x: F.pdist(x, p), [x], [x[:2]], on_device=True)
 
 
-@pytest.mark.parametrize("side", [1, 3, 4])
+@pytest.mark.parametrize("side", [1, 2, 3, 4])
 @pytest.mark.parametrize(
     "function",
     [

@@ -15,6 +15,7 @@ from hilo.hlo.formula import Formula
 from hilo.hlo.literal import Literal
 from hilo.hlo.module import Instruction
 from hilo.hlo.shape import Layout
+from hilo.passes.expand.graphs import pad_along
 from hilo.passes.rewrite import RulePass
 
 _FEWEST_OUTPUTS = 8
@@ -45,8 +46,7 @@ def _rewrite(b: Builder, node: Instruction) -> Instruction | None:
 def _paired(x: Formula, axis: int, groups: int, are_neighbours: bool) -> Instruction:
     b, before, after, size = x.b, x.dims[:axis], x.dims[axis + 1 :], x.dims[axis] // groups
     half, along = ceil_div(size, 2), axis + 1
-    edges = [ops.Padding(0, (2 * half - size) * (d == along)) for d in range(len(x.dims) + 1)]
-    even = b.pad(x.reshape((*before, groups, size, *after)).node, 0, edges)
+    even = pad_along(x.reshape((*before, groups, size, *after)), along, 0, high=2 * half - size).node
     cuts = ((0, 2 * half, 2), (1, 2 * half, 2)) if are_neighbours else ((0, half, 1), (half, 2 * half, 1))
     low, high = (x.wrap(b.slice_along(even, along, *cut)).view(DType.U16).to(DType.S32) for cut in cuts)
     return (low | high << 16).reshape((*before, groups * half, *after)).node
