@@ -44,6 +44,16 @@ def test_it_cannot_write_to_its_operands(target):
 
 
 @on_each_target
+def test_it_may_write_an_operand_that_a_result_aliases_and_return_views_of_it(target):
+    def doubled(op, x):
+        x *= 2
+        return x[::-1], x, x[0]
+
+    text, x = calling(doubled, "(f32[2,3], f32[2,3], f32[3])", ", output_to_operand_aliasing={{0}: (0, {})}"), X.copy()
+    assert_close((*run(text, target, x), x), (2 * X[::-1], 2 * X, 2 * X[0], X))
+
+
+@on_each_target
 @pytest.mark.parametrize("wrong", [None, X.T, X.astype(np.float64), (X, X)], ids=["none", "dims", "type", "tuple"])
 def test_a_wrong_result_is_refused(wrong, target):
     with pytest.raises(ArgumentError, match=r"result of 'test.target' to be f32\[2,3\]"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import TypeAlias
 
 from hilo.hlo.dims import Dim, Symbol, ceil_div, product, symbols_of
@@ -166,3 +167,8 @@ def row_major_strides(dims: Sequence[Dim]) -> Dims:
 
 def _commas(values: Iterable[object]) -> str:
     return ",".join(map(str, values))
+
+
+def leaf_starts(shapes: Sequence[Shape]) -> list[int]:
+    """The number of the first leaf of each shape, and then how many there are in all."""
+    return [0, *accumulate(sum(1 for _ in shape.leaves()) for shape in shapes)]

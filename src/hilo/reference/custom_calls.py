@@ -23,11 +23,19 @@ def registered_host(node: Instruction, operands: Sequence[Value]) -> Value:
 
 
 def call_target(target: Target, node: Instruction, operands: Sequence[Value], copy: bool = True) -> Value:
+    """The target may write the operands that its results alias. With `copy` it gets copies, and so does the caller."""
     assert isinstance(node.op, ops.CustomCall)
     target = fitted_to(node, target)
     if isinstance(target, NativeTarget):
         return _call_native(target, node, node.op, operands)
-    returned = target(node.op, *map(_lend, operands))
+    lent = tuple(map(_lend, operands))
+    if node.op.output_to_operand_aliasing:
+        shapes, given, leaves = Shape.tuple_of(x.shape for x in node.operands), flatten(tuple(operands)), flatten(lent)
+        for _, donor in node.op.aliased_leaves(shapes):
+            if leaves[donor] is not None:
+                leaves[donor] = np.array(given[donor]) if copy else given[donor]
+        lent = unflatten(shapes, iter(leaves))
+    returned = target(node.op, *lent)
     return accept_value(returned, node.shape, f"the result of {node.op.custom_call_target!r}", node, copy)
 
 
@@ -62,21 +70,12 @@ def _call_native(target: NativeTarget, node: Instruction, op: ops.CustomCall, op
     shapes = op.operand_layout_constraints or [x.shape.without_layout() for x in node.operands]
     inputs = list(map(to_memory, flatten(tuple(operands)), Shape.tuple_of(shapes).leaves()))
     outputs = [np.zeros(sizes_of(leaf.physical_dims), leaf.dtype.numpy) for leaf in op.shape.leaves()]
-    for alias in op.output_to_operand_aliasing:
-        donors = _leaf_numbers(Shape.tuple_of(shapes), (alias.operand, *alias.path))
-        for result, donor in zip(_leaf_numbers(op.shape, alias.output), donors):
-            outputs[result] = inputs[donor] = inputs[donor].copy()
+    for result, donor in op.aliased_leaves(Shape.tuple_of(shapes)):
+        outputs[result] = inputs[donor] = inputs[donor].copy()
     config = op.backend_config.encode(errors="surrogateescape")
     if status := NATIVE_SIGNATURE(target.address)(_pointers(inputs), _pointers(outputs), config, len(config)):
         raise HiloError(f"The custom call {op.custom_call_target!r} failed with status {status}.", at=node.source)
     return unflatten(op.shape, map(from_memory, outputs, op.shape.leaves()))
-
-
-def _leaf_numbers(shape: Shape, path: Sequence[int]) -> list[Any]:
-    numbers = unflatten(shape, iter(range(len(list(shape.leaves())))))
-    for index in path:
-        numbers = numbers[index]
-    return flatten(numbers)
 
 
 def _pointers(arrays: Sequence[Array]) -> Any:

@@ -9,11 +9,10 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 from hilo.hlo import ops
 from hilo.hlo.module import Computation, Instruction
-from hilo.hlo.shape import Shape
+from hilo.hlo.shape import Shape, leaf_starts
 
 FORWARDING = (ops.Bitcast, ops.Tuple, ops.GetTupleElement, ops.OptimizationBarrier)
 """The ops that touch no memory."""
@@ -68,11 +67,6 @@ class AliasAnalysis:
         return values
 
 
-def leaf_starts(shapes: Sequence[Shape]) -> list[int]:
-    """The number of the first leaf of each shape, and then how many there are in all."""
-    return [0, *accumulate(sum(1 for _ in shape.leaves()) for shape in shapes)]
-
-
 def _overwritten_leaves(node: Instruction, reads: Sequence[LogicalBuffer]) -> Mapping[int, Sequence[int]]:
     match node.op:
         case ops.Fusion(_, body):
@@ -84,13 +78,7 @@ def _overwritten_leaves(node: Instruction, reads: Sequence[LogicalBuffer]) -> Ma
             return _handed_through_branches(node, reads)
         case ops.CustomCall() as call:
             operands = Shape.tuple_of(x.shape for x in node.operands)
-            return {
-                result: [operand]
-                for alias in call.output_to_operand_aliasing
-                for result, operand in zip(
-                    _leaves_at(node.shape, alias.output), _leaves_at(operands, (alias.operand, *alias.path))
-                )
-            }
+            return {result: [operand] for result, operand in call.aliased_leaves(operands)}
     return {}
 
 
@@ -135,10 +123,3 @@ def _handed_through_branches(node: Instruction, reads: Sequence[LogicalBuffer]) 
             if result not in handed and value in outside and outside[value] in places:
                 handed[result] = places.pop(outside[value])
     return handed
-
-
-def _leaves_at(shape: Shape, path: Sequence[int]) -> range:
-    start = 0
-    for index in path:
-        start, shape = start + leaf_starts(shape.elements)[index], shape.elements[index]
-    return range(start, start + leaf_starts([shape])[1])

@@ -1,12 +1,13 @@
 """A call to code outside the program."""
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from hilo.hlo.module import Computation
 from hilo.hlo.op import Op
 from hilo.hlo.ops.contractions import ConvolutionDimensions
 from hilo.hlo.ops.window import Window
-from hilo.hlo.shape import Shape
+from hilo.hlo.shape import Shape, leaf_starts
 
 
 class OutputAlias(NamedTuple):
@@ -47,8 +48,20 @@ class CustomCall(Op, name="custom-call"):
             self.require_match("an aliased result", self._part(self.shape, alias.output), donor)
         return self.shape
 
+    def aliased_leaves(self, operands: Shape) -> Iterator[tuple[int, int]]:
+        """Each leaf of the result that takes over memory, and the leaf of the operands that gives it."""
+        for alias in self.output_to_operand_aliasing:
+            yield from zip(_leaves_at(self.shape, alias.output), _leaves_at(operands, (alias.operand, *alias.path)))
+
     def _part(self, shape: Shape, path: tuple[int, ...]) -> Shape:
         for index in path:
             self.require(0 <= index < len(shape.elements), "aliases element {} of {}, which has none", index, shape)
             shape = shape.elements[index]
         return shape
+
+
+def _leaves_at(shape: Shape, path: Sequence[int]) -> range:
+    start = 0
+    for index in path:
+        start, shape = start + leaf_starts(shape.elements)[index], shape.elements[index]
+    return range(start, start + leaf_starts([shape])[1])

@@ -14,7 +14,7 @@ from hilo.hlo.module import Instruction
 from hilo.hlo.registry import Target, find_target
 from hilo.hlo.shape import Shape
 from hilo.reference.custom_calls import accept_value, call_target
-from hilo.reference.memory import arranged, from_memory, to_memory
+from hilo.reference.memory import address_of, arranged, from_memory, to_memory
 from hilo.reference.values import TOKEN_VALUE, Array, Value, flatten, unflatten
 from hilo.runtime.running.arguments import flatten_arguments
 from hilo.runtime.running.feeds import Feed
@@ -88,17 +88,23 @@ class Host:
         """The same for compiled code, on the memory of each leaf."""
         shapes = Shape.tuple_of(x.shape for x in node.operands)
         leaves = (from_memory(x, leaf) if leaf.is_array else TOKEN_VALUE for x, leaf in zip(operands, shapes.leaves()))
-        if isinstance(op := node.op, ops.CustomCall) and not op.output_to_operand_aliasing:
+        if isinstance(op := node.op, ops.CustomCall):
             value = call_target(self._targets[op.custom_call_target], node, unflatten(shapes, leaves), copy=False)
         else:
             value = self.evaluate(node, unflatten(shapes, leaves))
+        stores, taken_over = [], results if getattr(op, "output_to_operand_aliasing", ()) else ()
         for array, shape, memory in zip(flatten(value), node.shape.leaves(), results):
             if shape.is_array:
                 physical = (to_memory if shape.dtype.is_packed else arranged)(array, shape)
                 if physical.shape != memory.shape:
                     problem = f"{node.op.name} gave {list(array.shape)}, which is not {shape} at this call's sizes."
                     raise ArgumentError(problem, at=node.source)
-                memory[...] = physical
+                if not any(np.may_share_memory(physical, other) for other in taken_over):
+                    stores.append((memory, physical))
+                elif (address_of(physical), physical.strides) != (address_of(memory), memory.strides):
+                    stores.append((memory, physical.copy()))  # It views an operand that a result takes over.
+        for memory, physical in stores:
+            memory[...] = physical
 
 
 def _receive(feed: Feed, node: Instruction) -> Value:

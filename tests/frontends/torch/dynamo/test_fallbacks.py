@@ -1,3 +1,4 @@
+import json
 import warnings
 
 import pytest
@@ -6,6 +7,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import distribute_module, distribute_tensor, init_device_mesh
 
 import hilo
+from hilo.frontends.torch import private
 from hilo.passes.pipeline import Pipeline
 from tests.support.torch_device import assert_same, compiled, counting
 
@@ -118,6 +120,106 @@ def test_an_operator_in_eager_reads_its_operands_where_they_lie_and_may_keep_the
     assert [seen[:2] for seen in SEEN] == [(weight.data_ptr(), weight.permute(order).stride())] * 2
     assert_same([seen[2] for seen in SEEN], [weight * 3, weight * 5])
     assert_same(found[0], function(weight, 3))
+
+
+@torch.library.custom_op("hilo_tests::mix", mutates_args=["first", "second"], device_types="cpu")
+def mix(first: torch.Tensor, second: torch.Tensor, read: torch.Tensor, shift: int) -> torch.Tensor:
+    # Torch itself resolves a lazy conjugate into new memory.
+    SEEN.append([(x.data_ptr(), x.stride(), x.dtype) for x in (first, second, read) if not x.is_complex()])
+    first += 1
+    second *= 2
+    return read.contiguous() + shift
+
+
+mix.register_fake(lambda first, second, read, shift: read.new_empty(read.shape))
+
+VIEWS = {
+    "row": lambda x: x[1],
+    "first rows": lambda x: x[:2],
+    "columns": lambda x: x[:, 1::2].T,
+    "diagonal": lambda x: x.diagonal(),
+    "windows": lambda x: x.unfold(1, 3, 1),
+    "expanded": lambda x: x[:, 2:3].expand(-1, 7),
+    "bits": lambda x: x.view(torch.int32)[1:],
+    "conjugate": lambda x: torch.view_as_complex(x[:, :4].unflatten(1, (2, 2))).conj(),
+    "empty": lambda x: x[2:2],
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_an_operator_in_eager_reads_and_writes_views_where_they_lie(view, dynamic):
+    def function(cache, other):
+        return mix(cache[0], cache[1, :, 1:], VIEWS[view](other), 1 - other.shape[0]), cache.sum(0)
+
+    run = compiled(function, dynamic=dynamic)
+    for rows in (4, 5) if dynamic else (5, 5):
+        cache, other = torch.randn(2, rows + 3, 3), torch.randn(rows, 6)
+        before = cache.clone()
+        SEEN.clear()
+        with counting() as counts:
+            found = run(cache, other), cache.clone()
+        assert_same(found, (function(cache.copy_(before), other), cache))
+        assert SEEN[0] == SEEN[1] and counts.fallbacks == {"hilo_tests.mix.default": 1}
+    assert counts.compiles == 0
+
+
+def overlapping(x):
+    y = x * 3
+    return mix(y[:2], y[1:], y.T, 0), y
+
+
+def equal_twins(x):
+    first, second, read = x * 3, x * 3, x * 3
+    return mix(first, second, read, 0), first, second, read, x * 3
+
+
+def one_tensor_thrice(x):
+    y = x.T * 3
+    return mix(y, y, y, 0), y
+
+
+def constants(x):
+    first, second = torch.zeros(3, 4), torch.tensor([1.0, 2.0, 3.0])
+    return mix(first[1], second, x, 0), first, second
+
+
+def resized(x):
+    y = x[0] * 3
+    y.resize_(4, 4).fill_(2)
+    return mix(y[3], y[0], y[1:], 0), y
+
+
+@pytest.mark.parametrize("function", [overlapping, equal_twins, one_tensor_thrice, constants, resized])
+@pytest.mark.parametrize("route", ["compile", "reference", "saved", "no swapping"])
+def test_an_operator_in_eager_sees_the_memory_that_its_arguments_share(function, route, monkeypatch, tmp_path):
+    x = torch.randn(3, 4)
+    if route == "no swapping":
+        monkeypatch.setattr(private, "CAN_SWAP_MEMORY", False)
+    run, is_exported = compiled(function), route in ("reference", "saved")
+    if is_exported:
+        with pytest.warns(RuntimeWarning, match="needs torch"):
+            run = hilo.compile(hilo.export(function, (x,)), target="cpu" if route == "saved" else route)
+            if route == "saved":
+                run.save(tmp_path / "saved.hilo")
+                run = hilo.load_executable(tmp_path / "saved.hilo")
+    for _ in range(2):
+        found = run(x.numpy() if is_exported else x)
+        assert_same(tuple(torch.as_tensor(y).contiguous() for y in found), tuple(y.contiguous() for y in function(x)))
+
+
+def test_a_call_of_the_first_release_writes_no_operand():
+    config = {"operator": "hilo_tests.look.default", "runs_on": "cpu", "source": None}
+    config["arguments"] = [{"tensor": [1, 0]}, {"tensor": [0, 1]}, {"tensor": [0, 1]}]
+    run = hilo.compile(
+        hilo.parse(f"""
+        x = f32[2,3] parameter(0)
+        ROOT y = (f32[2], f32[2,3]) custom-call(x, x, x), custom_call_target="hilo.torch.eager",
+            backend_config={json.dumps(json.dumps(config))}
+        """)
+    )
+    x = torch.arange(6.0).view(2, 3)
+    assert_same([*map(torch.from_numpy, run(x.numpy())), x[0]], [torch.tensor([0.0, 3]), x + 1, torch.arange(3.0)])
 
 
 def test_lapacks_status_returns_to_python_only_to_raise():

@@ -14,13 +14,12 @@ from hilo.frontends.torch import private
 from hilo.frontends.torch.lowerings.dtypes import HLO_DTYPES, TORCH_DTYPES
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.hlo.dtypes import DType
+from hilo.reference.memory import address_of
 from hilo.runtime.running import pool
 from hilo.targets.cuda.launch.addresses import DeviceAddress
 
 _POOLED_BYTES = 1 << 20
 """Smaller tensors take their memory from torch, which is quicker and lets them be resized."""
-_BORROWED_BYTES = 1 << 16
-"""Smaller arrays are as quick to copy."""
 _BYTE = np.dtype(np.uint8)
 _NUMPY_DTYPES = {kind: x.numpy for kind, x in HLO_DTYPES.items() if not (x is DType.BF16 or x.is_narrow)}
 """Those that torch and NumPy both have."""
@@ -74,13 +73,15 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
 
 @contextmanager
 def borrowing() -> Iterator[Callable[[NDArray[Any]], Tensor]]:
-    """Gives a function that sees an array as a tensor, for reading. One that outlives the context gets a copy then."""
+    """Gives a function that sees an array as a tensor. One that outlives the context gets a copy then."""
     storages: list[torch.UntypedStorage] = []
+    stand_ins: list[tuple[NDArray[Any], Tensor]] = []
 
     def borrow(array: NDArray[Any]) -> Tensor:
-        if array.nbytes < _BORROWED_BYTES or not (array.flags.c_contiguous and private.CAN_SWAP_MEMORY):
-            return as_tensor(array)
-        storages.append(private.new_storage(array.ctypes.data, private.CPU, array.nbytes))
+        if not (array.size and array.flags.c_contiguous and private.CAN_SWAP_MEMORY):
+            stand_ins.append((array, as_tensor(array)))
+            return stand_ins[-1][1]
+        storages.append(private.new_storage(address_of(array), private.CPU, array.nbytes))
         dtype = TORCH_DTYPES[DType.of(array.dtype)]
         return torch.empty(0, dtype=dtype, device=private.CPU).set_(storages[-1]).view(array.shape)
 
@@ -89,6 +90,9 @@ def borrowing() -> Iterator[Callable[[NDArray[Any]], Tensor]]:
     finally:
         for storage in storages:
             private.copy_if_in_use(storage)
+        for array, tensor in stand_ins:
+            if array.flags.writeable:
+                array[...] = as_array(tensor)
 
 
 def whole_storage(tensor: Tensor) -> Geometry:

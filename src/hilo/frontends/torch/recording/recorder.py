@@ -20,7 +20,7 @@ from hilo.frontends.torch.recording.operators import Operator, tensors_in
 from hilo.frontends.torch.recording.planner import Planner, fit, share_memory
 from hilo.frontends.torch.recording.plans import Exact, Plan
 from hilo.frontends.torch.recording.programs import is_from_program
-from hilo.frontends.torch.recording.refusals import Operand, is_refusal, may_clash, raise_as_eager
+from hilo.frontends.torch.recording.refusals import is_refusal, may_clash, raise_as_eager
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import OFF_TAPE, Storage, Tape
 from hilo.runtime.storing.cache import BoundedCache
@@ -124,7 +124,7 @@ class Recorder(ABC):
         tape = self.tape
         step = plan, *[tape.admit(storage) if storage.slot == OFF_TAPE else storage.slot for storage in storages]
         if plan.writes and len(set(step)) < len(step):
-            self._vet(plan.operator, values, list(zip(storages, plan.operands)))
+            self._vet(plan.operator, values)
         tape.steps.append(step)
         tape.sources.append(self.source())
         tape.scalars += scalars
@@ -219,13 +219,14 @@ class Recorder(ABC):
             raise Declined
         natural = tensors_in(values) if "dtype" in twin.names else written  # The twin is told the type of `out`.
         converts = any(x.dtype != to.dtype for x, to in zip(natural, destinations))
-        self._vet(operator, values, [self.locate(x, operator) for x in tensors_in(values)], converts)
+        self._vet(operator, values, converts)
         for destination, value in zip(destinations, written):
             assign_out(destination, value, self.geometry_of(value))
         return operator.result(values, fresh)
 
-    def _vet(self, operator: Operator, values: Sequence[Any], operands: list[Operand], converts: bool = False) -> None:
+    def _vet(self, operator: Operator, values: Sequence[Any], converts: bool = False) -> None:
         """Raise eager's error if a call may not write where it does."""
+        operands = [self.locate(x, operator) for x in tensors_in(values)]
         numbers: dict[Storage, int] = {}
         key = operator, converts, *[(numbers.setdefault(storage, len(numbers)), where) for storage, where in operands]
         if key not in self._vetted:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any
@@ -23,7 +23,7 @@ from hilo.frontends.torch.recording.sources import calling_line
 from hilo.frontends.torch.recording.strided import Content
 from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.recording.tape import OFF_TAPE, Replay, Storage, storage_of
-from hilo.frontends.torch.tracing.eager_calls import eager_call
+from hilo.frontends.torch.tracing.eager_calls import eager_call, lend
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
 from hilo.hlo.dtypes import DType
@@ -196,16 +196,22 @@ class Tracer(Recorder):
         results = private.tree_leaves(example)
         if not all(x is None or (isinstance(x, Tensor) and is_supported(x)) for x in [*results, *tensors_in(values)]):
             raise Untraceable(operator.name, "HLO has no type for one of its values", self.source())
-        storages: list[Storage] = []
-        description = self.describe(operator, values, (), storages, [])
+
+        def record(build: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+            storages: list[Storage] = []
+            description = self.describe(operator, arguments, (), storages, [])
+            return self.record(Plan(operator, description, example, self.geometry_of, build), values, storages, [])
+
         if call := self._native_calls.get(operator.overload):
             with suppress(Declined):
-                return self.record(Plan(operator, description, example, self.geometry_of, call), values, storages, [])
+                return record(call, values)
         refuse_if_strict(f"hilo cannot compile {operator}.", self.source())
-        taken, given = (list(map(self.geometry_of, tensors_in(x))) for x in (values, results))
-        build = eager_call(operator, taken, given, self.source(), self.device)
-        plan = Plan(operator, description, example, self.geometry_of, build)
-        return self.record(plan, values, storages, [])
+        loans = lend([self.locate(x, operator) for x in tensors_in(values)], self.device)
+        build = eager_call(
+            operator, loans, list(map(self.geometry_of, tensors_in(results))), self.source(), self.device
+        )
+        passed = (loan.passed for loan in loans)
+        return record(build, private.tree_map_only(Tensor, lambda x: self.alias(x, next(passed)), values))
 
     def recording(self) -> AbstractContextManager[Any]:
         return self._mode
