@@ -17,14 +17,14 @@ from tests.support.buffers import all_steps, simulate
 from tests.support.passes import PlainTarget, assert_same_values, counted_loop, sample_arguments, sample_sizes
 
 
-def compiled(text, donated=()):
+def compiled(text, donated=(), spent=()):
     """The buffer form, checked against the interpreter. Result `i` takes over parameter `donated[i]`."""
     aliases = ", ".join(f"{{{result}}}: ({parameter}, {{}})" for result, parameter in enumerate(donated))
     body = text if "ENTRY" in text else f"ENTRY main {{ {text} }}"
     module = parse_module(f"HloModule m, input_output_alias={{ {aliases} }}\n{body}")
-    program, sizes = assign_buffers(pipeline(PlainTarget())(module)), sample_sizes(module)
+    program, sizes = assign_buffers(pipeline(PlainTarget())(module), spent), sample_sizes(module)
     arguments = sample_arguments(module, sizes)
-    assert_same_values(simulate(module, program, arguments, sizes), evaluate(module.entry, arguments, sizes))
+    assert_same_values(simulate(module, program, arguments, sizes, spent), evaluate(module.entry, arguments, sizes))
     return program
 
 
@@ -101,6 +101,27 @@ def test_donated_parameters_change_places_safely(results, count):
 def test_a_transpose_is_not_written_over_its_operand():
     text = "x = f32[5,5] parameter(0)  a = f32[5,5] transpose(x), dimensions={1,0}  ROOT t = tuple(a)"
     assert moves(compiled(text, donated=[0])) == 1
+
+
+OPAQUE = 'custom_call_target="reversed_in_place"'
+
+
+def test_a_result_is_written_over_the_value_that_it_comes_from():
+    text = f"x = f32[n] parameter(0)  a = f32[n] custom-call(x), {OPAQUE}  ROOT b = negate(a)"
+    assert compiled(text).temporary_bytes == 0
+
+
+@pytest.mark.parametrize(("spent", "temporaries"), [((), 2), ((0,), 1), ((0, 1), 0)])
+def test_spent_arguments_hold_intermediate_values(spent, temporaries):
+    text = f"""
+        x = f32[16] parameter(0)
+        y = f32[16] parameter(1)
+        a = add(x, y)
+        b = f32[16] custom-call(a), {OPAQUE}
+        c = f32[16] custom-call(b), {OPAQUE}
+        ROOT d = f32[16] custom-call(c), {OPAQUE}
+    """
+    assert compiled(text, spent=spent).temporary_bytes == 64 * temporaries
 
 
 def test_an_aliased_custom_call_works_in_place():

@@ -30,8 +30,10 @@ class FickleTarget(PlainTarget):
 
 
 def in_buffer_form(module):
-    program = assign_buffers(pipeline(FickleTarget())(module))
-    return lambda arguments, sizes: simulate(module, program, arguments, sizes)
+    leaves = range(sum(1 for x in module.entry.parameters for _ in x.shape.leaves()))
+    spent = set(leaves[::2]).difference(alias.parameter for alias in module.aliases)
+    program = assign_buffers(pipeline(FickleTarget())(module), spent)
+    return lambda arguments, sizes: simulate(module, program, arguments, sizes, spent)
 
 
 @pytest.mark.parametrize(

@@ -14,13 +14,13 @@ from hilo.reference.values import TOKEN_VALUE, flatten, unflatten
 GARBAGE = 0xA5
 
 
-def simulate(module, program, arguments, sizes):
-    """The leaves of the result. Fails if the program writes to a constant, or to an argument that is not donated."""
+def simulate(module, program, arguments, sizes, spent=()):
+    """The leaves of the result. Fails if it writes to a constant, or to an argument that is not donated or spent."""
     machine = _Machine(program, sizes)
     donated = {alias.parameter for alias in module.aliases}
     for number, (array, shape) in enumerate(zip(flatten(tuple(arguments)), program.arguments)):
         memory = to_memory(array, machine.specialised(shape))
-        machine.allocate(Allocation(Space.ARGUMENT, number), memory, writable=number in donated)
+        machine.allocate(Allocation(Space.ARGUMENT, number), memory, writable=number in donated or number in spent)
     machine.run(program.steps)
     homes = {alias.result: Allocation(Space.ARGUMENT, alias.parameter) for alias in module.aliases}
     return tuple(

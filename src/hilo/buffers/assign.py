@@ -1,8 +1,13 @@
-"""From a scheduled module, with its copies inserted, to the buffer form."""
+"""From a scheduled module, with its copies inserted, to the buffer form.
+
+An intermediate value needs no temporary where the caller's memory can hold it: that of a result which is then written
+over it, or that of a spent argument which has been read for the last time.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -41,7 +46,8 @@ _Pending: TypeAlias = Callable[[], Step]
 
 
 @collector_paused()
-def assign_buffers(module: Module) -> Program:
+def assign_buffers(module: Module, spent: Collection[int] = ()) -> Program:
+    """The leaves of the arguments that are `spent` may be left holding anything. No result may alias one."""
     entry = module.entry
     arguments = tuple(leaf for parameter in entry.parameters for leaf in parameter.shape.leaves())
     results = tuple(entry.root.shape.leaves())
@@ -51,7 +57,8 @@ def assign_buffers(module: Module) -> Program:
         result_slots[alias.result] = argument_slots[alias.parameter]
 
     memory = _Memory()
-    pending = _Frame(memory, entry, argument_slots, result_slots).steps()
+    unwritten = [slot for slot in result_slots if slot.allocation.space is Space.RESULT]
+    pending = _Frame(memory, entry, argument_slots, result_slots, [argument_slots[i] for i in spent], unwritten).steps()
     requests = [Request(slot.size, slot.start, slot.end) for slot in memory.temporaries]
     offsets, total = plan_offsets(requests)
     for slot, offset in zip(memory.temporaries, offsets):
@@ -70,12 +77,18 @@ class _Memory:
 
     def __init__(self) -> None:
         self.now = 0
-        self.temporaries: list[_Slot] = []
+        self.temporaries: dict[_Slot, None] = {}
         self.constants: dict[tuple[Literal, Layout], _Slot] = {}
 
     def temporary(self, shape: Shape) -> _Slot:
-        self.temporaries.append(_Slot(Allocation(Space.TEMPORARY), shape.byte_size, self.now, self.now))
-        return self.temporaries[-1]
+        slot = _Slot(Allocation(Space.TEMPORARY), shape.byte_size, self.now, self.now)
+        self.temporaries[slot] = None
+        return slot
+
+    def move_into(self, temporary: _Slot, home: _Slot) -> None:
+        """All that has lived in the temporary now lives in `home`, which was unused."""
+        del self.temporaries[temporary]
+        temporary.allocation = home.allocation
 
     def constant(self, literal: Literal, layout: Layout) -> _Slot:
         return self.constants.setdefault((literal, layout), _Slot(Allocation(Space.CONSTANT, len(self.constants))))
@@ -85,7 +98,13 @@ class _Frame:
     """One use of a computation, whose parameters and results have been given their slots."""
 
     def __init__(
-        self, memory: _Memory, computation: Computation, parameters: Sequence[_Slot], results: Sequence[_Slot]
+        self,
+        memory: _Memory,
+        computation: Computation,
+        parameters: Sequence[_Slot],
+        results: Sequence[_Slot],
+        spent: Collection[_Slot] = (),
+        unwritten: Collection[_Slot] = (),
     ) -> None:
         self.memory, self.computation = memory, computation
         self.aliasing = AliasAnalysis(computation)
@@ -96,7 +115,9 @@ class _Frame:
             while value:
                 self.slots[value], value = slot, value.overwrites
         self.slots.update(zip(self.aliasing.parameters, parameters))
-        self.borrowed = {*parameters, *results}
+        self.borrowed, self.spent, self.unwritten = {*parameters, *results}, set(spent), set(unwritten)
+        self.vacant = defaultdict[Dim, list[_Slot]](list)
+        """The spent slots that hold nothing now, by size."""
 
     def steps(self) -> list[_Pending]:
         steps: list[_Pending] = []
@@ -115,20 +136,36 @@ class _Frame:
         return steps
 
     def _place_results(self, node: Instruction) -> None:
-        dying = [
-            value
-            for value in dict.fromkeys(self.aliasing.reads[node])
-            if self.liveness.last_use[value] == self.liveness.time[node]
-            and self.slots[value].allocation.space is Space.TEMPORARY
-            and self.slots[value] not in self.borrowed
-        ]
+        reads = dict.fromkeys(self.aliasing.reads[node])
+        dying = [value for value in reads if self.liveness.last_use[value] == self.liveness.time[node]]
+        passing = [value for value in dying if self._is_own_temporary(self.slots[value])]
+        spent = [value for value in dying if self.slots[value] in self.spent]
         taken = {value.overwrites for value in self.aliasing.defined_by(node)}
+
+        def take(value: LogicalBuffer, candidates: list[LogicalBuffer]) -> _Slot | None:
+            for old in candidates:
+                if old not in taken and can_write_over(self.aliasing, value, old):
+                    taken.add(old)
+                    return self.slots[old]
+            return None
+
         for value in self.aliasing.defined_by(node):
-            if value not in self.slots:
-                reusable = (old for old in dying if old not in taken and can_write_over(self.aliasing, value, old))
-                old = value.overwrites or next(reusable, None)
-                taken.add(old)
-                self.slots[value] = self.slots[old] if old else self.memory.temporary(value.shape)
+            if value.overwrites:
+                self.slots.setdefault(value, self.slots[value.overwrites])
+            elif value not in self.slots:
+                self.slots[value] = take(value, spent + passing) or self._room_for(value.shape)
+            elif self.slots[value] in self.unwritten and (earlier := take(value, passing)):
+                self.memory.move_into(earlier, self.slots[value])
+        for value in spent:
+            if value not in taken:
+                self.vacant[value.shape.byte_size].append(self.slots[value])
+
+    def _is_own_temporary(self, slot: _Slot) -> bool:
+        return slot.allocation.space is Space.TEMPORARY and slot not in self.borrowed
+
+    def _room_for(self, shape: Shape) -> _Slot:
+        vacant = self.vacant.get(shape.byte_size)
+        return vacant.pop() if vacant else self.memory.temporary(shape)
 
     def _step(self, node: Instruction, operands: Sequence[_Slot], results: Sequence[_Slot]) -> Iterator[_Pending]:
         match node.op:

@@ -17,6 +17,7 @@ class CompileOptions:
     `quantize` names the integers that constant weights are rounded to. It implies `freeze`.
     `fuses_multiply_adds` is off for programs that compute some of each other's values again, and must agree on them.
     `grid` has the processes that a module with shardings is partitioned for.
+    `spent` numbers the arguments that the caller will not read again, so that their memory may hold other values.
     """
 
     target: str = field(default_factory=settings.target)
@@ -24,6 +25,7 @@ class CompileOptions:
     quantize: str | None = None
     fuses_multiply_adds: bool = True
     grid: Grid | None = None
+    spent: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.freeze, bool):

@@ -23,9 +23,10 @@ pytestmark = needs_device
 
 
 def doubling(size, steps=3):
-    """In that many kernels, with temporaries between them."""
+    """In that many kernels, with temporaries between them that are too wide for the result to hold."""
     lines = [f"b{k} = opt-barrier(y{k})  y{k + 1} = abs(b{k})" for k in range(steps - 1)]
-    return hilo.compile(module_of("\n".join([f"x = f32[{size}] parameter(0)  y0 = add(x, x)", *lines])), "cuda")
+    first = f"x = f32[{size}] parameter(0)  twice = add(x, x)  y0 = f64[{size}] convert(twice)"
+    return hilo.compile(module_of("\n".join([first, *lines, f"z = f32[{size}] convert(y{steps - 1})"])), "cuda")
 
 
 def on_gpu(*sizes):

@@ -733,6 +733,8 @@ def is_plain_call(keys: Any) -> bool:
 
 
 backward_pass_number: Callable[[], int] = _C._current_graph_task_id
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+"""Whether the backward pass that is running may be run again."""
 
 
 def will_run(node: Any) -> bool:

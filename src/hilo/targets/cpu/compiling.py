@@ -92,7 +92,7 @@ def compile_module(
             observe(name, result, seconds)
 
     with Progress(module.name, "running passes") as progress:
-        program = assign_buffers((passes or pipeline(target, options))(module, observe=after_pass))
+        program = assign_buffers((passes or pipeline(target, options))(module, observe=after_pass), options.spent)
         progress.stage = "writing kernels"
         steps = Steps(program, target.machine, step_by_step=passes is not None)
         progress.stage = "generating machine code"

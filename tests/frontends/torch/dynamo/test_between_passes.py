@@ -11,6 +11,7 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
+from hilo.frontends.torch.dynamo.calls import BoundProgram
 from tests.support.torch_device import assert_same, compiled, counting
 
 
@@ -93,6 +94,44 @@ def test_weights_are_saved_without_a_copy():
     y = compiled(model)(torch.randn(4, 8, requires_grad=True))
     saved = [x.data_ptr() for x in y.grad_fn.saved_tensors if x.shape == (8, 8)]
     assert sorted(saved) == sorted(model[i].weight.data_ptr() for i in (0, 3))
+
+
+def classify(x, w):
+    return F.cross_entropy((x @ w).tanh() @ w, torch.zeros(len(x), dtype=torch.int64))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_only_the_last_backward_pass_works_in_the_residuals(dynamic):
+    args = [torch.randn(shape, requires_grad=True) for shape in [(6, 128), (128, 128)]]
+    run, expected = compiled(classify, dynamic=dynamic), torch.autograd.grad(classify(*args), args)
+
+    def is_spent(y, **how):
+        saved = [(x.detach(), x.clone()) for x in y.grad_fn.saved_tensors]
+        torch.testing.assert_close(torch.autograd.grad(y, args, **how), expected, atol=1e-4, rtol=1e-4)
+        return not all(torch.equal(*pair) for pair in saved)
+
+    assert is_spent(run(*args))
+    y = run(*args)
+    assert not is_spent(y, retain_graph=True) and not is_spent(y, create_graph=True, retain_graph=False)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach(), lambda x: x):
+        y = run(*args)
+    assert not is_spent(y)
+
+
+def test_a_last_backward_pass_that_was_interrupted_cannot_be_repeated(monkeypatch):
+    def interrupted(*args):
+        run_program(*args)
+        raise KeyboardInterrupt
+
+    y, run_program = (
+        compiled(classify)(torch.randn(6, 128), torch.randn(128, 128, requires_grad=True)),
+        BoundProgram.__call__,
+    )
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(BoundProgram, "__call__", interrupted)
+        y.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
 
 
 def attend(x):

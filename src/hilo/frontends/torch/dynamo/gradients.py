@@ -69,7 +69,7 @@ class Training:
     def __init__(self, trace: Trace, reason: str) -> None:
         self.trace = trace
         self._passes: dict[Pattern, _Pass] = {}
-        self._programs: dict[Pattern, TensorProgram] = {}
+        self._programs: dict[tuple[Pattern, bool], TensorProgram] = {}
         self._lock = threading.Lock()
         roots, tracer = trace.outputs.roots, trace.tracer
         self.differentiable = tuple(i for i, root in enumerate(roots) if root.fake.requires_grad)
@@ -101,18 +101,23 @@ class Training:
 
         return call if torch.is_grad_enabled() else call_with_gradients
 
-    def backward(self, pattern: Pattern, numbers: Sequence[Any]) -> Backward:
-        """The function from the saved tensors, the tangents and the seed to the results of that pass."""
+    def backward(self, pattern: Pattern, numbers: Sequence[Any], is_last: bool) -> Backward:
+        """The function from the saved tensors, the tangents and the seed to the results of that pass.
+
+        One that `is_last` to read the residuals may work in their memory.
+        """
         trace = self.trace
         with self._lock:
             tangents, gradients, effects, views = self._pass(pattern)
-            if pattern not in self._programs:
+            spends = is_last and (pattern, False) not in self._programs  # That would not be worth a second compile.
+            if (pattern, spends) not in self._programs:
                 self._require_saved(self._pass(pattern))
-                self._programs[pattern] = TensorProgram(
+                self._programs[pattern, spends] = TensorProgram(
                     "backward",
                     tensors=[*self._saved, *tangents],
                     scalars=trace.tracer.replay.scalars,
                     results=[value for value, _ in gradients.values()],
+                    spent=self._saved[len(self._arguments) :] if spends else (),
                     constants=trace.tracer.constants(),
                     effects=effects,
                     symbols=trace.symbols.used,
@@ -120,7 +125,7 @@ class Training:
                     reason="the first backward pass from these outputs",
                     source=trace.graph.source,
                 )
-        program = self._programs[pattern]
+        program = self._programs[pattern, spends]
         launch = BoundProgram(program, trace, numbers, [geometry for _, geometry in gradients.values()])
         pick, sizes = picker(program.tensors), trace.symbols.sizes(numbers)
         layouts = [geometry.map(lambda dim: evaluate(dim, sizes)) for geometry in tangents.values()]
@@ -235,12 +240,12 @@ class _Step:
         self.saved_layouts = list(map(sized, training.saved_layouts))
         graph = training.trace.graph
         self.signature = [graph.names[i] for i in graph.differentiable], [layout.sizes for layout in self.layouts]
-        self._backwards: dict[Pattern, Backward] = {}
+        self._backwards: dict[tuple[Pattern, bool], Backward] = {}
 
-    def backward(self, pattern: Pattern) -> Backward:
-        if pattern not in self._backwards:
-            self._backwards[pattern] = self.training.backward(pattern, self._numbers)
-        return self._backwards[pattern]
+    def backward(self, pattern: Pattern, is_last: bool = False) -> Backward:
+        if (pattern, is_last) not in self._backwards:
+            self._backwards[pattern, is_last] = self.training.backward(pattern, self._numbers, is_last)
+        return self._backwards[pattern, is_last]
 
 
 def _laid_out(x: Tensor, layout: Geometry) -> Tensor:
@@ -316,9 +321,9 @@ class _Train(torch.autograd.Function):
         given = {i: x for i in ctx.step.training.differentiable if (x := tangents[i]) is not None}
         if given or not shares:
             step, anchor, saved = _restore(ctx)
-            shares.append(
-                _pull_back(_Derivative(step, (tuple(given),), ctx.seed, ctx.owed), anchor, saved, [*given.values()])
-            )
+            which = _Derivative(step, (tuple(given),), ctx.seed, ctx.owed)
+            is_last = not (ctx.hook or private.keeps_graph())  # A hook may keep what it unpacks.
+            shares.append(_pull_back(which, anchor, saved, [*given.values()], is_last))
         return None, None, *reduce(lambda xs, ys: list(map(_sum, xs, ys)), shares)
 
 
@@ -333,7 +338,9 @@ class _Derivative(NamedTuple):
     owed: dict[int, list[Sequence[Tensor | None]]]
 
 
-def _pull_back(which: _Derivative, anchor: Tensor, saved: Saved, tangents: Sequence[Tensor]) -> Sequence[Tensor | None]:
+def _pull_back(
+    which: _Derivative, anchor: Tensor, saved: Saved, tangents: Sequence[Tensor], is_last: bool = False
+) -> Sequence[Tensor | None]:
     if batching := private.innermost_batching(tangents):
         stacks = list(map(batching.remove, tangents))
         turns = range(max(map(len, stacks)))
@@ -341,7 +348,10 @@ def _pull_back(which: _Derivative, anchor: Tensor, saved: Saved, tangents: Seque
         return [None if column[0] is None else batching.add(torch.stack(column)) for column in zip(*rows)]
     if torch.is_grad_enabled():
         return _Differentiable.apply(which, saved, anchor, *tangents)
-    return which.step.backward(which.pattern)(saved, tangents, which.seed)
+    run = which.step.backward(which.pattern, is_last)
+    if is_last:  # Autograd keeps the saved tensors of a pass that raises, and must refuse to use them again.
+        torch.autograd.graph.increment_version(anchor)
+    return run(saved, tangents, which.seed)
 
 
 class _Differentiable(torch.autograd.Function):

@@ -1,7 +1,8 @@
 """Cuts a program out of recorded HLO, compiles it, and runs it on the memory of tensors."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +42,7 @@ def needed(roots: Sequence[Instruction], available: Sequence[Instruction]) -> li
 class TensorProgram:
     """Computes `results` from those of `tensors` and `scalars` that they need, which it lists by position.
 
-    `overwrites` maps values of `tensors` to what replaces them in their own memory.
+    `overwrites` maps values of `tensors` to what replaces them in their own memory. `spent` ones may be destroyed.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class TensorProgram:
         scalars: Sequence[Instruction],
         results: Sequence[Instruction],
         overwrites: Mapping[Instruction, Instruction] = {},
+        spent: Collection[Instruction] = (),
         constants: Mapping[Instruction, Instruction] = {},
         checks: Sequence[Check] = (),
         effects: Sequence[Instruction] = (),
@@ -80,6 +82,7 @@ class TensorProgram:
         self.module = Module(name, b.build(name, b.pack(row_major)), aliases)
         self._errors = [(check.error, check.message) for check in checks]
         self._packing = struct.Struct("".join(_FORMATS[scalars[i].shape.dtype] for i in self.scalars))
+        options = replace(options, spent=tuple(numbers[value] for value in spent if value in numbers))
         executable = DirectExecutable(self.module, options, reason, source)
         self._run_at, self.workspace_bytes = executable._run_at, executable._workspace_bytes
 
