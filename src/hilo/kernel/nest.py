@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import permutations
+from itertools import pairwise, permutations
 
 from hilo.hlo.dims import (
     Dim,
@@ -121,8 +121,10 @@ class Nest:
     def _mergeable(self) -> Iterator[tuple[Variable, Variable]]:
         groups = [frozenset(self.loops), self.serial, *(frozenset(fold.op.loops) for fold in self.folds)]
         candidates = dict.fromkeys([*self.loops, *(v for fold in self.folds for v in fold.op.loops)])
+        in_turn = set(pairwise(v for v in self.loops if v in self.serial))
         for outer, inner in permutations(candidates, 2):
             together = all((outer in group) == (inner in group) for group in groups)
+            together &= outer not in self.serial or (outer, inner) in in_turn
             if together and self.bounding.isdisjoint((outer, inner)) and are_contiguous(outer, inner, self.expressions):
                 yield outer, inner
 

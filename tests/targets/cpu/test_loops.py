@@ -228,16 +228,28 @@ def test_a_strided_load_in_a_last_partial_vector_stays_inside_its_array():
     np.testing.assert_array_equal(compile_guarded(module)(arguments, {}), hilo.compile(module, "reference")(*arguments))
 
 
-def test_the_last_update_wins_however_the_updates_lie():
-    assert_matches_reference("""
-        second { a = f32[] parameter(0)  ROOT b = f32[] parameter(1) }
-        ENTRY main {
+SUMMED_BY_COLUMNS = """
+    rows = f32[7,40] parameter(2)  zero = f32[] constant(0)  sums = reduce(rows, zero), dimensions={1}, to_apply=add
+    wide = f32[9,7] broadcast(sums), dimensions={1}  steps = f32[9,7] iota(), iota_dimension=0
+    updates = add(wide, steps)
+"""
+
+
+@pytest.mark.parametrize("layout", ["{0,1}", "{1,0}"])
+@pytest.mark.parametrize(
+    "updates", ["updates = f32[9,7]{0,1} parameter(2)", SUMMED_BY_COLUMNS], ids=["given", "summed"]
+)
+def test_the_last_update_wins_however_the_updates_lie(layout, updates):
+    assert_matches_reference(f"""
+        second {{ a = f32[] parameter(0)  ROOT b = f32[] parameter(1) }}
+        add {{ a = f32[] parameter(0)  b = f32[] parameter(1)  ROOT c = add(a, b) }}
+        ENTRY main {{
             x = f32[12] parameter(0)
-            at = s32[9,7] parameter(1)
-            updates = f32[9,7]{0,1} parameter(2)
-            ROOT y = scatter(x, at, updates), update_window_dims={}, inserted_window_dims={0},
-                scatter_dims_to_operand_dims={0}, index_vector_dim=2, to_apply=second
-        }
+            at = s32[9,7]{layout} parameter(1)
+            {updates}
+            ROOT y = scatter(x, at, updates), update_window_dims={{}}, inserted_window_dims={{0}},
+                scatter_dims_to_operand_dims={{0}}, index_vector_dim=2, to_apply=second
+        }}
     """)
 
 

@@ -72,6 +72,8 @@ class Vectorizer:
         order = sorted(
             nest.loops, key=lambda v: (v not in nest.bounding, -sum(v in x for x in levels), v in last, v is lane)
         )
+        in_turn = (v for v in nest.loops if v in nest.serial)
+        order = [next(in_turn) if v in nest.serial else v for v in order]
         if lane is None:
             in_batches = 2 if nest.serial else 1  # What the updates take in is computed in vectors all the same.
             return VectorPlan(tuple(order), sum(self._costs(nest.stores, None).values()) / in_batches)
