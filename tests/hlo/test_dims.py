@@ -23,6 +23,7 @@ DIVISORS = [
     lambda v: v[N] + 1,
     lambda v: 2 * v[M] + 2,
     lambda v: (v[N] + 1) * (v[M] + 1),
+    lambda v: (v[N] + 2) * (v[N] + 2),
 ]
 
 
@@ -68,7 +69,7 @@ def test_simplified_expressions_keep_their_values_and_lie_within_their_bounds(ex
 def test_sizes_read_back_from_text_and_divide_exactly(expression, divisor):
     dim, by = expression(SYMBOLIC), divisor(SYMBOLIC)
     assert ShapeScanner(str(dim), "").dim() == dim
-    assert dims.exact_quotient(dim * by, by) in (dim, None)
+    assert dims.exact_quotient(dim * by, by) == dim
     if (quotient := dims.exact_quotient(dim, by)) is not None:
         assert quotient * by == dim
 

@@ -346,6 +346,17 @@ class _Split:
 
     @staticmethod
     def of(dim: Dim, divisor: Dim) -> _Split:
+        """Long division: a step leaves only terms of a lower order, so it ends."""
+        split = _Split.by_leading_term(dim, divisor)
+        while len(terms_of(divisor)) > 1 and not split.is_exact(divisor):
+            step = _Split.by_leading_term(split.rest, divisor)
+            if step.quotient == 0:
+                break
+            split = _Split(split.quotient + step.quotient, step.rest)
+        return split
+
+    @staticmethod
+    def by_leading_term(dim: Dim, divisor: Dim) -> _Split:
         lead, lead_factor = next(iter(terms_of(divisor).items()))
         terms: Terms = {}
         for monomial, factor in terms_of(dim).items():

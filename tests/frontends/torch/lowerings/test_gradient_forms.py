@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import linalg
 
+import hilo
 from tests.support.torch_device import assert_same, compiled, counting, to_device
 
 
@@ -127,6 +128,22 @@ def test_the_gradient_of_doubling_an_image_of_any_size_scatters_nothing(tmp_path
             with_gradients(run, [torch.randn(2, 3, side, side + 1)])
     programs = [path.read_text() for path in tmp_path.glob("*.input.hlo")]
     assert counts.compiles == len(programs) == 2 and not any(" scatter(" in text for text in programs)
+
+
+def test_parts_of_a_padded_square_of_any_size_are_slices():
+    side = torch.export.Dim("side", min=3)
+    module = hilo.export(
+        lambda x: F.pad(x, [2] * 4, "circular"), (torch.randn(2, 6, 6),), dynamic_shapes=({1: side, 2: side},)
+    )
+    assert " scatter(" not in str(module) and " gather(" not in str(module)
+    for x in (torch.randn(2, n, n) for n in (4, 9)):
+        assert torch.equal(torch.from_numpy(hilo.compile(module)(x.numpy())), F.pad(x, [2] * 4, "circular"))
+
+
+@pytest.mark.parametrize("rows", [5, 500])
+def test_a_scatter_by_an_index_that_may_be_narrower(rows):
+    inputs = ([torch.randn(20, width), torch.randint(rows, (20, width))] for width in (8, 6, 7))
+    assert_agrees(lambda x, index: x.new_ones(rows, 8).scatter_add(0, index, x), *inputs)
 
 
 def test_the_highest_of_rows_of_any_length():

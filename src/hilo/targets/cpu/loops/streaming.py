@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from hilo.hlo.dims import Variable, tuning_size, variables_of
+from hilo.hlo.dims import Variable, bound, hint, tuning_size, variables_of
 from hilo.kernel.nest import Nest, count, typical
 from hilo.kernel.terms import TRANSFORMED, Fold, Load, Store, Term, walk
 from hilo.targets.cpu.code.frame import Frame
@@ -30,8 +31,8 @@ def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
     lane = plan.lane if plan.order and plan.lane is plan.order[-1] else None
     accesses = (x for x in nest.terms if isinstance(x.op, Load | Store) and x.op.memory is not TRANSFORMED)
     walked = [x for x in accesses if lane and lane_stride(x.op.dim, lane) == 1]
-    large = [x for x in walked if _size(x) > _LARGEST_CACHED]
-    outgrows_caches = sum({x.op.memory: _size(x) for x in large}.values()) > 2 * _LARGEST_CACHED
+    large = [x for x in walked if _size_seen(x) > _LARGEST_CACHED]
+    outgrows_caches = sum({x.op.memory: _size_seen(x) for x in large}.values()) > 2 * _LARGEST_CACHED
     uncached = frozenset(x.op.memory for x in large if isinstance(x.op, Store) and outgrows_caches)
     rows = [x for x in walked if x.op.memory not in uncached and variables_of(x.op.dim) <= set(plan.order)]
     prefetched = [*_next_rows(rows, plan.order), *_ahead_in_folds(nest, rows)] if nest.folds else []
@@ -40,6 +41,11 @@ def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
 
 def _size(access: Term) -> int:
     return count(access.variables) * access.dtype.size
+
+
+def _size_seen(access: Term) -> int:
+    """At the hints themselves. Storing past the caches what would have fitted them takes three times as long."""
+    return math.prod(hint(bound(v.extent, upper=True) or 1) for v in access.variables) * access.dtype.size
 
 
 def _next_rows(accesses: Sequence[Term], order: Sequence[Variable]) -> Iterator[Prefetch]:

@@ -5,12 +5,16 @@ from typing import TypeAlias
 
 from hilo.frontends.torch.lowerings.array import Array, broadcast, scalar_function, stack, where
 from hilo.frontends.torch.lowerings.context import Context
+from hilo.frontends.torch.lowerings.loops import with_window
 from hilo.frontends.torch.lowerings.table import decline_if
 from hilo.hlo import ops
-from hilo.hlo.dims import Dim
+from hilo.hlo.dims import Dim, hint
 from hilo.hlo.op import other_dimensions
 
 Combine: TypeAlias = Callable[[Array, Array], Array]
+
+_COPIES_PER_UPDATE = 4
+"""So many elements can be cut out and put back in the time that one update by a vector of positions takes."""
 
 
 def overwrite(old: Array, new: Array) -> Array:
@@ -78,6 +82,9 @@ def put_along(x: Array, axis: int, index: Array, values: Array, combine: Combine
     axis = x.axis(axis)
     others = other_dimensions(x.rank, [axis])
     if any(index.dims[d] != x.dims[d] for d in others):
+        if hint(x.count()) <= _COPIES_PER_UPDATE * hint(index.count()):
+            part = cropped(x, [x.dims[d] if d == axis else index.dims[d] for d in range(x.rank)])
+            return with_window(x, {}, put_along(part, axis, index, values, combine))
         places = {d: index if d == axis else index.positions(d, index.dtype) for d in range(x.rank)}
         return Selection(x, places).write(values, combine)
     body = scalar_function(x.builder, combine, [x.dtype] * 2)
