@@ -20,8 +20,8 @@ _SMALLEST = 16 << 10
 
 _MOST_STREAMS = 8
 _AHEAD_BYTES, _STEPS_AHEAD = 1024, 12
-_LARGEST_CACHED = 8 << 20
-"""A larger result, with as much again beside it, would only push everything else out of the caches."""
+_LARGEST_CACHED, _LAST_CACHE = 8 << 20, 32 << 20
+"""Larger results go past the caches if their kernel outgrows the last one. If it fits, that takes twice as long."""
 
 
 def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
@@ -32,7 +32,7 @@ def with_streaming(plan: VectorPlan, nest: Nest) -> VectorPlan:
     accesses = (x for x in nest.terms if isinstance(x.op, Load | Store) and x.op.memory is not TRANSFORMED)
     walked = [x for x in accesses if lane and lane_stride(x.op.dim, lane) == 1]
     large = [x for x in walked if _size_seen(x) > _LARGEST_CACHED]
-    outgrows_caches = sum({x.op.memory: _size_seen(x) for x in large}.values()) > 2 * _LARGEST_CACHED
+    outgrows_caches = sum({x.op.memory: _size_seen(x) for x in large}.values()) > _LAST_CACHE
     uncached = frozenset(x.op.memory for x in large if isinstance(x.op, Store) and outgrows_caches)
     rows = [x for x in walked if x.op.memory not in uncached and variables_of(x.op.dim) <= set(plan.order)]
     prefetched = [*_next_rows(rows, plan.order), *_ahead_in_folds(nest, rows)] if nest.folds else []
@@ -44,7 +44,7 @@ def _size(access: Term) -> int:
 
 
 def _size_seen(access: Term) -> int:
-    """At the hints themselves. Storing past the caches what would have fitted them takes three times as long."""
+    """At the hints themselves, which `_size` raises."""
     return math.prod(hint(bound(v.extent, upper=True) or 1) for v in access.variables) * access.dtype.size
 
 
