@@ -118,6 +118,20 @@ def test_only_the_last_backward_pass_works_in_the_residuals(dynamic):
     assert not is_spent(y)
 
 
+def test_a_gradient_can_be_differentiated_after_the_last_backward_pass():
+    def scenario(f):
+        x = torch.randn(4, 4, requires_grad=True)
+        y = f(x).sum()
+        [slope] = torch.autograd.grad(y, x, create_graph=True)
+        y.backward()
+        return torch.autograd.grad(slope.sum(), x)
+
+    def function(x):
+        return x.sin() * 2
+
+    assert_same(outcome(scenario, compiled(function)), outcome(scenario, function))
+
+
 def test_a_last_backward_pass_that_was_interrupted_cannot_be_repeated(monkeypatch):
     def interrupted(*args):
         run_program(*args)

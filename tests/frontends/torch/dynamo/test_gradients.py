@@ -119,7 +119,26 @@ def test_a_gradient_penalty():
     assert (counts.compiles, counts.fallbacks) == (0, {})
 
 
-def test_third_derivatives_and_hessians():
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_penalty_now_and_then_at_sizes_that_torchs_formulas_fix(autocast):
+    def step(run, x, is_penalised):
+        with torch.autocast("cpu", enabled=autocast):
+            y = run(x).float().square().sum()
+        if is_penalised:
+            y = torch.autograd.grad(y, x, create_graph=True)[0].square().sum()
+        return [g / g.abs().max() for g in torch.autograd.grad(y, [x, model[0].weight])]
+
+    model = nn.Sequential(nn.Conv2d(2, 3, 3, 2, 1, bias=False), nn.BatchNorm2d(3), nn.Tanh())
+    run, images = compiled(model, dynamic=True), [torch.randn(n, 2, 6, n + 4, requires_grad=True) for n in (4, 5, 7)]
+    for order, is_penalised in ((0, 1, 2), False), ((1, 2, 0), True), ((0, 1, 2), True), ((2, 1, 0), False):
+        with counting() as counts:
+            for x in (images[i] for i in order):
+                assert_same(step(run, x, is_penalised), step(model, x, is_penalised), 0.1 if autocast else 1e-3)
+        assert counts.compiles == 0 or order != (0, 1, 2) or not is_penalised
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_third_derivatives_and_hessians(dynamic):
     def function(x):
         return (x.tanh() @ weight).sin()
 
@@ -130,7 +149,7 @@ def test_third_derivatives_and_hessians():
         return torch.autograd.grad(second.square().sum(), [x, weight]), hessian
 
     x, weight = torch.randn(3, requires_grad=True), torch.randn(3, 2, requires_grad=True)
-    assert_same(derivatives(compiled(function)), derivatives(function))
+    assert_same(derivatives(compiled(function, dynamic=dynamic)), derivatives(function))
 
 
 def test_a_second_derivative_uses_the_same_dropout():

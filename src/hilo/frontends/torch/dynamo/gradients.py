@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import reduce
 from types import NoneType
 from typing import Any, NamedTuple
@@ -13,80 +12,32 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointError
 
-from hilo.errors import UnsupportedError
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.calls import BoundProgram, Call, Forward
-from hilo.frontends.torch.dynamo.checkpoints import repeats
+from hilo.frontends.torch.dynamo.derivatives import Derivatives, Pattern, plain
 from hilo.frontends.torch.dynamo.graph import picker
-from hilo.frontends.torch.dynamo.residuals import choose_residuals
 from hilo.frontends.torch.dynamo.trace import Trace
 from hilo.frontends.torch.lowerings.dtypes import TORCH_DTYPES
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.memory import allocator
-from hilo.frontends.torch.recording.programs import TensorProgram, substitute
-from hilo.frontends.torch.recording.tape import storage_of
-from hilo.hlo import ops
 from hilo.hlo.dims import evaluate
-from hilo.hlo.module import Instruction, post_order
 
-Pattern = tuple[tuple[int, ...], ...]
-"""The roots that receive a gradient. Then, for each further derivative, which of the last one's results do."""
 Saved = Sequence[Tensor | None]
 """None stands for an argument that has been written to since."""
 Backward = Callable[[Saved, Sequence[Tensor], int], list[Tensor | None]]
 
 
-class _Pass(NamedTuple):
-    """A traced backward pass: the memory of the tangents that it takes, and that of its results.
-
-    Those are the gradients of the differentiable arguments, and then of the tangents of lower derivatives.
-    Where eager would give a tangent itself, or a view of one, so do the `views`, which number the tangents in order.
-    """
-
-    tangents: dict[Instruction, Geometry]
-    gradients: dict[int, tuple[Instruction, Geometry]]
-    effects: list[Instruction]
-    views: dict[int, tuple[int, Geometry | None]]
-
-    @property
-    def roots(self) -> list[Instruction]:
-        return [*(value for value, _ in self.gradients.values()), *self.effects]
-
-    def reading(self, replacements: Mapping[Instruction, Instruction]) -> _Pass:
-        if not replacements:
-            return self
-        made = substitute(self.roots, replacements)
-        gradients = {position: (made[value], like) for position, (value, like) in self.gradients.items()}
-        return self._replace(gradients=gradients, effects=[made[x] for x in self.effects])
-
-
 class Training:
-    """A forward program that keeps residuals, and a backward one for each set of outputs that gets gradients.
-
-    The backward pass reads an argument where it lies only where eager's would, and so sees the same writes to it.
-    """
+    """A forward program that keeps residuals, and a backward one for each set of outputs that gets gradients."""
 
     def __init__(self, trace: Trace, reason: str) -> None:
-        self.trace = trace
-        self._passes: dict[Pattern, _Pass] = {}
-        self._programs: dict[tuple[Pattern, bool], TensorProgram] = {}
-        self._lock = threading.Lock()
-        roots, tracer = trace.outputs.roots, trace.tracer
-        self.differentiable = tuple(i for i, root in enumerate(roots) if root.fake.requires_grad)
-        forward = [*(root.value for root in roots), *trace.overwrites.values(), *tracer.replay.values()]
-        reread = {feed.placeholder: tracer.replay.rebind(storage_of(feed.whole).slot) for feed in trace.unchanged}
-        rebound = {reread[feed.placeholder]: feed.positions[0] for feed in trace.unchanged}
-        self._repeats = repeats(forward, tracer.checkpoints, reread)
-        backward = self._pass((self.differentiable,)).roots
-        residuals = choose_residuals(forward, backward, {*tracer.constants(), *tracer.replay.scalars})
-        arguments = {x: rebound[x] for x in post_order(backward, known=set(forward)) if x in rebound}
-        self._saved = [*arguments, *residuals]
-        layouts = [Geometry.contiguous(TORCH_DTYPES[x.shape.dtype], x.shape.dims) for x in residuals]
-        self.saved_layouts = [*(tracer.geometry_of(trace.inputs.fakes[i]) for i in arguments.values()), *layouts]
-        self._options = replace(trace.graph.options, fuses_multiply_adds=False)
-        self.forward = Forward(trace, reason, list(zip(residuals, layouts)), self._options)
-        self._arguments = list(arguments.values())
-        self.pick_saved = picker(self._arguments)
+        self.trace, self._lock = trace, threading.Lock()
+        derivatives = self._derivatives = Derivatives(trace)
+        self.differentiable, self.pick_saved = derivatives.differentiable, picker(derivatives.arguments)
+        residuals = [(x, Geometry.contiguous(TORCH_DTYPES[x.shape.dtype], x.shape.dims)) for x in derivatives.residuals]
+        arguments = (trace.tracer.geometry_of(trace.inputs.fakes[i]) for i in derivatives.arguments)
+        self.saved_layouts = [*arguments, *(layout for _, layout in residuals)]
+        self.forward = Forward(trace, reason, residuals, derivatives.options)
 
     def bind(self, numbers: Sequence[Any]) -> Call:
         step, pick = _Step(self, numbers), picker(self.trace.graph.differentiable)
@@ -102,30 +53,11 @@ class Training:
         return call if torch.is_grad_enabled() else call_with_gradients
 
     def backward(self, pattern: Pattern, numbers: Sequence[Any], is_last: bool) -> Backward:
-        """The function from the saved tensors, the tangents and the seed to the results of that pass.
-
-        One that `is_last` to read the residuals may work in their memory.
-        """
-        trace = self.trace
+        """The function from the saved tensors, the tangents and the seed to the results of that pass."""
         with self._lock:
-            tangents, gradients, effects, views = self._pass(pattern)
-            spends = is_last and (pattern, False) not in self._programs  # That would not be worth a second compile.
-            if (pattern, spends) not in self._programs:
-                self._require_saved(self._pass(pattern))
-                self._programs[pattern, spends] = TensorProgram(
-                    "backward",
-                    tensors=[*self._saved, *tangents],
-                    scalars=trace.tracer.replay.scalars,
-                    results=[value for value, _ in gradients.values()],
-                    spent=self._saved[len(self._arguments) :] if spends else (),
-                    constants=trace.tracer.constants(),
-                    effects=effects,
-                    symbols=trace.symbols.used,
-                    options=self._options,
-                    reason="the first backward pass from these outputs",
-                    source=trace.graph.source,
-                )
-        program = self._programs[pattern, spends]
+            derivatives = self._derivatives.serving(pattern, numbers)
+            program = derivatives.program(pattern, is_last)
+        trace, (tangents, gradients, effects, views) = derivatives.trace, derivatives.traced(pattern)
         launch = BoundProgram(program, trace, numbers, [geometry for _, geometry in gradients.values()])
         pick, sizes = picker(program.tensors), trace.symbols.sizes(numbers)
         layouts = [geometry.map(lambda dim: evaluate(dim, sizes)) for geometry in tangents.values()]
@@ -136,7 +68,7 @@ class Training:
             given = list(map(_laid_out, given, layouts))
             read = pick(tensors := [*saved, *given])
             if NoneType in map(type, read):
-                position = next(self._arguments[i] for i in program.tensors if tensors[i] is None)
+                position = next(derivatives.arguments[i] for i in program.tensors if tensors[i] is None)
                 raise RuntimeError(
                     "one of the variables needed for gradient computation has been modified by an inplace operation: "
                     f"{trace.graph.names[position]}, an input of the compiled graph at {trace.graph.source}."
@@ -149,80 +81,9 @@ class Training:
 
         return run
 
-    def _pass(self, pattern: Pattern) -> _Pass:
-        if pattern not in self._passes:
-            self._passes[pattern] = self._trace_backward(pattern)
-        return self._passes[pattern]
-
-    def _require_saved(self, traced: _Pass) -> None:
-        """The forward program keeps what the first derivative reads. Higher ones rarely read more."""
-        tracer = self.trace.tracer
-        known = [*self._saved, *traced.tangents, *tracer.replay.scalars, *tracer.constants()]
-        if any(isinstance(x.op, ops.Parameter) for x in post_order(traced.roots, known=known)):
-            raise self._not_differentiable("its forward pass did not keep all that this needs")
-
-    def _not_differentiable(self, why: str) -> UnsupportedError:
-        problem = f"The gradient of this graph from torch.compile cannot be differentiated: {why}."
-        return UnsupportedError(problem, at=self.trace.graph.source, hint="It can be on the device, hilo.device().")
-
-    def _trace_backward(self, pattern: Pattern) -> _Pass:
-        trace, tracer = self.trace, self.trace.tracer
-        if len(pattern) > 1 and trace.graph.has_custom_gradients:  # Dynamo's copy of one hides what it saves.
-            raise self._not_differentiable("it has an autograd.Function")
-        effects, positions = tracer.replay.builder.effects, trace.graph.differentiable
-        first_effect, tangents = len(effects), dict[Instruction, Geometry]()
-        sources: list[Any] = [trace.inputs.edges.get(i) for i in positions]
-        layouts = [_gradient_layout(tracer.geometry_of(trace.inputs.fakes[i])) for i in positions]
-        found = {i: (root.fake, _plain(root.geometry)) for i, root in enumerate(trace.outputs.roots)}
-        with private.without_modes(), private.without_saved_tensor_hooks(), torch.inference_mode(False):
-            for order, chosen in enumerate(pattern, 1):
-                given = {i: tracer.input(found[i][1]) for i in chosen}
-                tangents |= {tracer.value_of(x, found[i][1].in_memory): found[i][1] for i, x in given.items()}
-                goes_on = order < len(pattern)
-                pairs = [(found[i][0], x.requires_grad_(goes_on)) for i, x in given.items()]
-                with tracer.tracing():
-                    gradients = _gradients([pair for pair in pairs if pair[0].requires_grad], sources, goes_on)
-                sources += given.values()
-                layouts += (_gradient_layout(found[i][1]) for i in given)
-                found = {i: (x, layouts[i]) for i, x in gradients.items()}
-            views = self._views(gradients, list(given.values())) if len(pattern) == 1 else {}
-            found = {i: pair for i, pair in found.items() if i not in views}
-            transpose = tracer.replay.builder.transpose
-            results = {i: (transpose(tracer.value_of(x), like.order), like) for i, (x, like) in found.items()}
-        return _Pass(tangents, results, effects[first_effect:], views).reading(self._repeats)
-
-    def _views(self, gradients: dict[int, Tensor], tangents: list[Tensor]) -> dict[int, tuple[int, Geometry | None]]:
-        """The gradients that lie in a tangent's memory, which the pass has not written to."""
-        tracer, views = self.trace.tracer, {}
-        numbers = {storage_of(x): n for n, x in enumerate(tangents) if storage_of(x).slot in tracer.tape.inputs}
-        for i, x in gradients.items():
-            n, view = numbers.get(storage_of(x)), tracer.geometry_of(x)
-            if n is not None and x.dtype == tangents[n].dtype and not (view.conjugated or view.negated):
-                views[i] = n, None if x is tangents[n] else view
-        return views
-
 
 def _viewed(x: Tensor, view: Any) -> Tensor:
     return x.as_strided(view.sizes, view.strides, x.storage_offset() + view.offset) if view else x
-
-
-def _gradients(pairs: Sequence[tuple[Tensor, Tensor]], sources: Sequence[Any], create_graph: bool) -> dict[int, Tensor]:
-    """From outputs with their tangents, by the positions of those sources that get one."""
-    wanted = {i: x for i, x in enumerate(sources) if x is not None}
-    if not pairs:
-        return {}
-    outputs, tangents = zip(*pairs)
-    found = torch.autograd.grad(outputs, list(wanted.values()), tangents, True, create_graph, allow_unused=True)
-    return {i: x for i, x in zip(wanted, found) if x is not None}
-
-
-def _gradient_layout(like: Geometry) -> Geometry:
-    """A gradient that is laid out as its parameter becomes the parameter's `.grad` without a copy."""
-    return _plain(like) if like.is_dense else Geometry.contiguous(like.dtype, like.sizes)
-
-
-def _plain(geometry: Geometry) -> Geometry:
-    return Geometry(geometry.dtype, geometry.sizes, geometry.strides)
 
 
 class _Step:
@@ -235,7 +96,7 @@ class _Step:
             return geometry.map(lambda dim: evaluate(dim, sizes))
 
         self.training, self._numbers, self.launch = training, numbers, training.forward.launch(numbers)
-        self.layouts = [sized(_plain(root.geometry)) for root in roots]
+        self.layouts = [sized(plain(root.geometry)) for root in roots]
         self.inert = [i for i in range(len(roots)) if i not in training.differentiable]
         self.saved_layouts = list(map(sized, training.saved_layouts))
         graph = training.trace.graph
@@ -277,6 +138,7 @@ def _save(ctx: Any, step: _Step, anchor: Tensor, arguments: list[Tensor], residu
     And autograd would refuse a write to any saved argument, though a pass from one of several outputs may not read it.
     """
     ctx.step, ctx.hook = step, private.unpack_hook()
+    ctx.is_shared = bool(ctx.hook)  # Whether a hook, or later a gradient with a graph, may hold the residuals too.
     ctx.is_bundled = private.is_checkpointing(ctx.hook) if ctx.hook else len(step.training.differentiable) > 1
     ctx.versions = list(map(private.version_of, arguments)) if ctx.is_bundled and not ctx.hook else []
     ctx.save_for_backward(
@@ -322,7 +184,8 @@ class _Train(torch.autograd.Function):
         if given or not shares:
             step, anchor, saved = _restore(ctx)
             which = _Derivative(step, (tuple(given),), ctx.seed, ctx.owed)
-            is_last = not (ctx.hook or private.keeps_graph())  # A hook may keep what it unpacks.
+            ctx.is_shared = ctx.is_shared or torch.is_grad_enabled()
+            is_last = not (ctx.is_shared or private.keeps_graph())
             shares.append(_pull_back(which, anchor, saved, [*given.values()], is_last))
         return None, None, *reduce(lambda xs, ys: list(map(_sum, xs, ys)), shares)
 

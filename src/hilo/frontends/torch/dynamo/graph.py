@@ -104,9 +104,9 @@ class Graph:
             return example
         return private.evaluate_expression(private.expression_of(example), dict(zip(self._readers, numbers)))
 
-    def geometry(self, position: int, args: Sequence[Any], tracer: Tracer) -> Geometry:
-        """The geometry of an argument, counted from its first element."""
-        geometry = Geometry.of(args[position])._replace(offset=0)
+    def geometry(self, position: int, seen: Geometry, tracer: Tracer) -> Geometry:
+        """The geometry of an argument in every call, counted from its first element."""
+        geometry = seen._replace(offset=0)
         if not tracer.symbols.has_sizes:
             return geometry
         example, symbols = self.examples[position], tracer.symbols

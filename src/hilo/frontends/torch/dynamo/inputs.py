@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hilo.frontends.torch import private
-from hilo.frontends.torch.dynamo.graph import Graph
+from hilo.frontends.torch.dynamo.graph import Graph, picker
 from hilo.frontends.torch.dynamo.sharing import SharedMemory
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.plans import is_supported
@@ -17,6 +17,26 @@ from hilo.frontends.torch.recording.recorder import Untraceable
 from hilo.frontends.torch.recording.tape import storage_of
 from hilo.frontends.torch.tracing.tracer import Tracer
 from hilo.hlo.module import Instruction
+
+
+class Argument(NamedTuple):
+    """All that a trace takes from a tensor, unless it is frozen."""
+
+    geometry: Geometry
+    requires_grad: bool
+    is_leaf: bool
+
+
+def describe_tensors(graph: Graph, args: Sequence[Any]) -> dict[int, Argument]:
+    if obstacle := graph.placement.obstacle:
+        raise Untraceable(obstacle, "the cuda target does not support that", graph.source)
+    for x in picker(graph.tensors)(args):
+        if not ((x.is_cpu or x.device == graph.placement.device) and is_supported(x)) or private.has_python_dispatch(x):
+            what = f"an input of type {type(x).__name__}, {x.dtype}, {x.layout}, on {x.device}"
+            raise Untraceable(what, "it takes plain, dense CPU or CUDA tensors", graph.source)
+        if not private.has_memory(x):
+            raise Untraceable("an input that has no memory", "a program reads its inputs there", graph.source)
+    return {i: Argument(Geometry.of(args[i]), args[i].requires_grad, args[i].is_leaf) for i in graph.tensors}
 
 
 class InputMemory(NamedTuple):
@@ -60,19 +80,20 @@ class Inputs:
     """`fakes` has one for each argument. `edges` are where the gradients of those that are `watched` arrive."""
 
     def __init__(
-        self, graph: Graph, args: Sequence[Any], groups: Sequence[SharedMemory], tracer: Tracer, watched: Sequence[int]
+        self,
+        graph: Graph,
+        args: Mapping[int, Argument],
+        groups: Sequence[SharedMemory],
+        tracer: Tracer,
+        watched: Sequence[int],
     ) -> None:
         self._tracer, self._source = tracer, graph.source
-        if obstacle := graph.placement.obstacle:
-            raise Untraceable(obstacle, "the cuda target does not support that", graph.source)
         self.feeds: list[InputMemory] = []
         self.fakes = [graph.number(example, tracer.symbols.numbers) for example in graph.examples]
-        for i in graph.tensors:
-            self._require_plain(args[i], graph.placement.device)
         for group in groups:
             self._add_group(group, args)
         for i in sorted(set(graph.tensors).difference(i for group in groups for i, _ in group.members)):
-            geometry = graph.geometry(i, args, tracer)
+            geometry = graph.geometry(i, args[i].geometry, tracer)
             whole = self._feed([i], 0, geometry.in_memory)
             self.fakes[i] = whole if geometry == geometry.in_memory else tracer.alias(whole, geometry)
         # Dynamo's example also requires a gradient if the graph writes a value that has one into it.
@@ -89,21 +110,15 @@ class Inputs:
             tracked={i for i, old, new in states if old.grad_fn is not new.grad_fn},
         )
 
-    def _require_plain(self, x: Tensor, device: torch.device) -> None:
-        if not ((x.is_cpu or x.device == device) and is_supported(x)) or private.has_python_dispatch(x):
-            what = f"an input of type {type(x).__name__}, {x.dtype}, {x.layout}, on {x.device}"
-            raise Untraceable(what, "it takes plain, dense CPU or CUDA tensors", self._source)
-        if not private.has_memory(x):
-            raise Untraceable("an input that has no memory", "a program reads its inputs there", self._source)
-
-    def _add_group(self, group: SharedMemory, args: Sequence[Any]) -> None:
+    def _add_group(self, group: SharedMemory, args: Mapping[int, Argument]) -> None:
         positions, offsets = zip(*group.members)
-        dtype = args[positions[0]].dtype
-        if group.size % dtype.itemsize or any(args[i].dtype != dtype for i in positions):
+        views = [args[i].geometry for i in positions]
+        dtype = views[0].dtype
+        if group.size % dtype.itemsize or any(view.dtype != dtype for view in views):
             dtype = torch.uint8
         whole = self._feed(positions, offsets[0], Geometry.contiguous(dtype, [group.size // dtype.itemsize]))
-        for i, offset in group.members:
-            self.fakes[i] = self._tracer.alias(whole, Geometry.of(args[i])._replace(offset=offset // args[i].itemsize))
+        for i, offset, view in zip(positions, offsets, views):
+            self.fakes[i] = self._tracer.alias(whole, view._replace(offset=offset // view.dtype.itemsize))
 
     def _feed(self, positions: Sequence[int], before: int, geometry: Geometry) -> Tensor:
         whole = self._tracer.input(geometry, is_protected=True)

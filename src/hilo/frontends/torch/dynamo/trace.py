@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor
 from hilo.errors import ShapeError
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.graph import Graph
-from hilo.frontends.torch.dynamo.inputs import Inputs
+from hilo.frontends.torch.dynamo.inputs import Argument, Inputs, describe_tensors
 from hilo.frontends.torch.dynamo.outputs import Outputs
 from hilo.frontends.torch.dynamo.sharing import SharedMemory
 from hilo.frontends.torch.recording.recorder import Untraceable
@@ -27,18 +29,22 @@ class Trace:
     def __init__(
         self,
         graph: Graph,
-        args: Sequence[Any],
+        args: Mapping[int, Argument],
         groups: Sequence[SharedMemory],
-        frozen: Sequence[int],
+        frozen: Mapping[int, Tensor],
         symbols: Symbols,
         differentiable: bool,
     ) -> None:
         self.graph, self.symbols = graph, symbols
+        self._again = partial(Trace, graph, args, groups, frozen, differentiable=differentiable)
+        kinds = {"cpu", graph.placement.device.type}
+        self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
         native_calls = LAPACK_CALLS if graph.options.target == "cpu" else {}
         tracer = self.tracer = Tracer(symbols, False, graph.placement.device, native_calls)
         tracer.line = graph.source
         casts = torch.is_autocast_enabled("cpu") or graph.placement.casts
         grad_mode, has_autograd = torch.is_grad_enabled(), differentiable or graph.steers_dispatch
+        self._first_grad_mode = grad_mode
         with (
             private.without_modes(autocast=True),
             private.without_saved_tensor_hooks(),
@@ -52,7 +58,7 @@ class Trace:
             """The mode that the graph switches to for good, if it does."""
             self.outputs = Outputs(tracer, self.inputs.fakes, private.tree_map_only(Tensor, tracer.capture, returned))
             self._note_writes(differentiable)
-            self._freeze(args, frozen)
+            self._freeze(frozen)
         excluded = {i for group in groups for i, _ in group.members} | {feed.positions[0] for feed in self.written}
         self.unchanged = [feed for feed in self.inputs.feeds if feed.positions[0] not in excluded]
         """The feeds that are the memory of one argument alone, and are not written."""
@@ -71,10 +77,13 @@ class Trace:
         numbers = graph.numbers(args)
         sizes = {i for i, number in enumerate(numbers) if type(number) is int}
         fixed = sizes if groups else fixed
+        described = describe_tensors(graph, args)
+        with private.without_modes():
+            weights = {i: args[i].detach() for i in frozen}
         while True:
             symbols = Symbols(numbers, fixed, merge_equal=True)
             try:
-                trace = Trace(graph, args, groups, frozen, symbols, differentiable)
+                trace = Trace(graph, described, groups, weights, symbols, differentiable)
                 if not (wanted := symbols.settled()):
                     return trace
             except NeedsConcreteSize as need:
@@ -84,6 +93,13 @@ class Trace:
                     raise
                 wanted = symbols.settled() or sizes
             fixed = fixed | wanted
+
+    def at(self, numbers: Sequence[Any]) -> Trace:
+        """The same trace with the same symbols, which now stand for other numbers that it admits."""
+        with ExitStack() as modes, torch.set_grad_enabled(self._first_grad_mode):
+            for setting in self._autocasts:
+                modes.enter_context(torch.autocast(*setting))
+            return self._again(Symbols(numbers, like=self.symbols))
 
     def _note_writes(self, differentiable: bool) -> None:
         fakes, changes = self.inputs.fakes, self.inputs.changes()
@@ -97,14 +113,16 @@ class Trace:
         self.overwrites = {feed.placeholder: self.tracer.value_of(feed.whole) for feed in in_place}
         self.bumped = sorted(changes.bumped - tracked)
 
-    def _freeze(self, args: Sequence[Any], positions: Sequence[int]) -> None:
-        frozen = set(positions).difference(feed.positions[0] for feed in self.written)
+    def _freeze(self, weights: Mapping[int, Tensor]) -> None:
+        frozen = set(weights).difference(feed.positions[0] for feed in self.written)
         self.constants, self.feeds = self.tracer.constants(), []
         for feed in self.inputs.feeds:
             # A GPU reads a matrix as it lies, so a constant would only be a second copy of it.
             graph, (position, *others) = self.graph, feed.positions
-            is_read_in_place = graph.placement.is_gpu and args[position].dim() == 2 and not graph.options.quantize
+            is_read_in_place = (
+                graph.placement.is_gpu and graph.examples[position].dim() == 2 and not graph.options.quantize
+            )
             if position in frozen and not (others or feed.before or is_read_in_place):
-                self.constants[feed.placeholder] = constant(args[position], feed.placeholder, graph.names[position])
+                self.constants[feed.placeholder] = constant(weights[position], feed.placeholder, graph.names[position])
             else:
                 self.feeds.append(feed)

@@ -14,7 +14,7 @@ from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.operators import Operator, tensors_in
 from hilo.frontends.torch.recording.plans import Exact, Plan, Varying, is_supported
 from hilo.frontends.torch.recording.symbols import Symbols
-from hilo.hlo.dims import Expr
+from hilo.hlo.dims import Expr, NeedsConcreteSize
 
 
 class Planner:
@@ -22,6 +22,8 @@ class Planner:
 
     def __init__(self, symbols: Symbols, device: torch.device = private.CPU) -> None:
         self.is_sharded = False
+        self.may_fix_sizes = True
+        """Whether the caller can start again with a size fixed. If not, a call that needs that gets no plan."""
         self.symbols, self.device = symbols, device
         self.fake_mode = private.fake_mode(symbols.shape_env)
 
@@ -57,6 +59,10 @@ class Planner:
         try:
             return Plan(operator, description, lowered.fresh(example), self.geometry_of, operator.lowering, **setting)
         except Declined:
+            return None
+        except NeedsConcreteSize:
+            if self.may_fix_sizes:
+                raise
             return None
         except ShapeError:
             if self.symbols.has_sizes:

@@ -24,17 +24,28 @@ class Symbols:
     Like torch, this takes 0 and 1 to be special cases, and so every symbolic size is at least 2.
     A float that is NaN or zero is fixed too, since a guard on it would never hold, or hold for both zeros.
     With `merge_equal`, sizes that are equal now are one symbol, as those of each layer's cache should be.
+    Or the same ones are merged and fixed as in symbols that these are `like`.
     """
 
-    def __init__(self, values: Sequence[Any] = (), fixed: Collection[int] = (), merge_equal: bool = False) -> None:
+    def __init__(
+        self,
+        values: Sequence[Any] = (),
+        fixed: Collection[int] = (),
+        merge_equal: bool = False,
+        like: "Symbols | None" = None,
+    ) -> None:
         firsts = {x: i for i, x in reversed(list(enumerate(values))) if merge_equal and type(x) is int}
-        self._leaders = [firsts.get(x, i) if type(x) is int else i for i, x in enumerate(values)]
+        self._leaders: list[int] = [firsts.get(x, i) if type(x) is int else i for i, x in enumerate(values)]
         may_vary = [i not in fixed and (abs(x) > 0 if type(x) is float else _is_size(x)) for i, x in enumerate(values)]
+        if like:
+            self._leaders, may_vary = like._leaders, [i not in like._fixed for i in range(len(values))]
         free = [i for i, leader in enumerate(self._leaders) if i == leader and may_vary[i]]
         self.shape_env = private.new_shape_env() if free else None
         symbols = {i: private.new_symbol(self.shape_env, f"n{i}", values[i]) for i in free}
         self.numbers = [symbols.get(leader, values[leader]) for leader in self._leaders]
-        self._fixed = {i: repr(values[i]) for i, leader in enumerate(self._leaders) if leader not in symbols}
+        self._fixed: dict[int, str] = {
+            i: repr(values[i]) for i, leader in enumerate(self._leaders) if leader not in symbols
+        }
         self._positions = {private.expression_of(self.numbers[i]): i for i in free}
         self._sizes = {i: dims.symbol(f"n{i}", values[i]) for i in free if type(values[i]) is int}
         self._dims: dict[Any, Dim] = {e: self._sizes[i] for e, i in self._positions.items() if i in self._sizes}
