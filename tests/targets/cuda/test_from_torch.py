@@ -118,6 +118,22 @@ def test_grouped_products_never_wait_for_the_host(monkeypatch, case):
     assert programs[0].temporary_bytes < inputs[1].nbytes  # No block has a copy of its matrix.
 
 
+@torch.library.custom_op("hilo_tests::add_into", mutates_args=["row"])
+def add_into(row: torch.Tensor, x: torch.Tensor) -> None:
+    row += x
+
+
+def test_a_custom_operator_writes_a_view():
+    def function(cache, x):
+        add_into(cache[1], x[:, 0])
+        return cache * 2
+
+    caches, x = torch.ones(2, 3, 4, device=WHERE), torch.randn(4, 5, device=WHERE)
+    with counting() as counts:
+        assert_same((compiled(function)(caches[0], x), caches[0]), (function(caches[1], x), caches[1]))
+    assert counts.fallbacks["hilo_tests.add_into.default"] == 1
+
+
 def test_an_index_out_of_range_is_eagers_error():
     with pytest.raises(IndexError):
         compiled(F.embedding)(torch.tensor([1, 7], device=WHERE), torch.randn(3, 4, device=WHERE))

@@ -86,6 +86,12 @@ def explicit_kernel(overload: OpOverload) -> Callable[..., Any] | None:
     return _composite_kernel(overload, key)
 
 
+def is_custom_op(overload: OpOverload) -> bool:
+    """Whether `torch.library.custom_op` made it from a function that is not torch's, which may do anything."""
+    definition = torch._library.custom_ops.OPDEFS.get(overload.name())
+    return definition is not None and not str(getattr(definition._init_fn, "__module__", "")).startswith("torch.")
+
+
 # Tensors
 
 

@@ -208,6 +208,33 @@ def test_an_operator_in_eager_sees_the_memory_that_its_arguments_share(function,
         assert_same(tuple(torch.as_tensor(y).contiguous() for y in found), tuple(y.contiguous() for y in function(x)))
 
 
+@torch.library.custom_op("hilo_tests::counted", mutates_args=[])
+def counted(x: torch.Tensor, power: int) -> torch.Tensor:
+    SEEN.append(None)
+    return x.contiguous() ** power * len(SEEN)
+
+
+counted.register_fake(lambda x, power: x.new_empty(x.shape))
+counted.register_autograd(
+    lambda ctx, gradient: (gradient * counted(ctx.saved_tensors[0], ctx.power - 1), None),
+    setup_context=lambda ctx, inputs, output: (ctx.save_for_backward(inputs[0]), setattr(ctx, "power", inputs[1])),
+)
+
+
+@pytest.mark.parametrize("route", ["compile", "device"])
+def test_a_custom_operator_for_every_device_runs_at_every_call(route):
+    def function(x):
+        return counted(x.cos()[1:, ::2], len(x)).sum()
+
+    def history(run, device):
+        SEEN.clear()
+        inputs = (torch.arange(n * 7.0).view(n, 7).to(device).requires_grad_() for n in (3, 3, 4))
+        return [(y := run(x), torch.autograd.grad(y, x)) for x in inputs]
+
+    found = history(function, hilo.device()) if route == "device" else history(compiled(function, dynamic=True), "cpu")
+    assert_same(found, history(function, "cpu"))
+
+
 def test_a_call_of_the_first_release_writes_no_operand():
     config = {"operator": "hilo_tests.look.default", "runs_on": "cpu", "source": None}
     config["arguments"] = [{"tensor": [1, 0]}, {"tensor": [0, 1]}, {"tensor": [0, 1]}]

@@ -85,6 +85,10 @@ class Recorder(ABC):
     def describe_number(self, number: Any, may_vary: bool, scalars: list[Any]) -> Hashable:
         """`Varying`, with the number added to `scalars`; or else `exactly(number)`."""
 
+    def may_open(self, operator: Operator) -> bool:
+        """Whether the calls that its kernel makes may be recorded in its place."""
+        return True
+
     def call(self, operator: Operator, values: Sequence[Any]) -> Any:
         if operator.lowered is not None:
             storages: list[Storage] = []
@@ -163,7 +167,9 @@ class Recorder(ABC):
             yield self._write_back
         if decomposition(operator.overload):
             yield self._decompose
-        if kernel := operator.implicit_kernel or private.explicit_kernel(operator.overload):
+        if self.may_open(operator) and (
+            kernel := operator.implicit_kernel or private.explicit_kernel(operator.overload)
+        ):
             yield lambda operator, values: self._run(kernel, operator, values)
 
     def _attempt(self, derivation: Callable[..., Any], operator: Operator, values: Sequence[Any]) -> Any:

@@ -189,6 +189,10 @@ class Tracer(Recorder):
             raise Untraceable(operator.name, "its result lies in memory that hilo has not seen", self.source())
         return result
 
+    def may_open(self, operator: Operator) -> bool:
+        """Dynamo guards nothing that a custom operator reads."""
+        return self._may_capture or not private.is_custom_op(operator.overload)
+
     def fall_back(self, operator: Operator, values: Sequence[Any]) -> Any:
         if operator.namespace.startswith(_COLLECTIVES):  # Its result would be read before it had arrived.
             raise Untraceable(operator.name, "HLO has no such collective", self.source())
