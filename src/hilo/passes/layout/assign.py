@@ -27,8 +27,8 @@ class AssignLayouts:
 
     def assign(self, computation: Computation, parameters: Sequence[Shape], result: Shape) -> Computation:
         """`computation` with layouts. Its parameters and result lie as those shapes say."""
-        preferences = {node: found for node in computation.instructions if (found := self.preference(node))}
-        chosen = choose_layouts(computation, parameters, result, preferences)
+        stated = {node: found for node in computation.instructions if (found := self.preference(node))}
+        chosen, preferences = choose_layouts(computation, parameters, result, stated)
         rebuilder = _Rebuilder(self)
         new: dict[Instruction, Instruction] = {}
         for node in computation.instructions:

@@ -59,13 +59,13 @@ def choose_layouts(
     computation: Computation,
     parameters: Sequence[Shape],
     result: Shape,
-    preferences: dict[Instruction, LayoutPreference],
-) -> Mapping[Instruction, Placement]:
+    preferences: Mapping[Instruction, LayoutPreference],
+) -> tuple[Mapping[Instruction, Placement], Mapping[Instruction, LayoutPreference]]:
     """Layouts for `computation`, whose parameters and result must lie as those shapes say.
 
-    Each of `preferences` whose alternative is taken is replaced by that.
+    They come with the preferences that they follow: those given, or their alternatives.
     """
-    propagation = _Propagation(preferences)
+    propagation = _Propagation(dict(preferences))
     steps = computation.instructions[len(parameters) :]
     requests: dict[Instruction, Placement] = {computation.root: placement_of(result)}
     for node in reversed(steps):
@@ -86,7 +86,7 @@ def choose_layouts(
             )
         if not all(x in chosen for x in node.operands):
             requests.update(propagation.demands(node, chosen[node]))
-    return chosen
+    return chosen, propagation.preferences
 
 
 class _Propagation:

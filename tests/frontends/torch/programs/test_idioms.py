@@ -381,11 +381,16 @@ def optimize(name, device, compile):
 
     def closure():
         optimizer.zero_grad()
-        loss = (weight @ x).cos().sum()
+        loss = objective()
         loss.backward()
         return loss
 
+    def objective():
+        return (weight @ x).cos().sum()
+
     step = compile(optimizer.step)
+    if name == "LBFGS":  # Dynamo never looks inside its step.
+        objective = compile(objective)
     return [step(closure) for _ in range(4)], weight
 
 
