@@ -273,3 +273,17 @@ def test_calls_from_several_threads():
         for thread in threads:
             getattr(thread, action)()
     assert_same(results, {n: [torch.full((100,), float(n)).sin() * 2] * 50 for n in range(4)})
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x + n * n % 1_000_003,
+        lambda x, n: x.sort().values * (n * 1000) - x.clamp(max=n - 7),
+        lambda x, n: torch.arange(n, n + 3) + torch.full((3,), -n),
+    ],
+)
+def test_an_integer_that_changes_may_be_larger_than_any_size(function):
+    run, x = compiled(function), torch.arange(3)
+    for n in (2, 3, 10**6, 2**31 - 1, 2**31, 5 * 10**9, 10**13, 5):
+        assert torch.equal(run(x, n), function(x, n))

@@ -96,3 +96,28 @@ def test_forward_mode_runs_in_eager_and_is_counted():
         dual = forward_ad.make_dual(x, torch.ones(4))
         assert_same(*([forward_ad.unpack_dual(y).tangent for y in f(dual, w)] for f in (run, two_results)))
     assert list(counts.fallbacks.values()) == [1]
+
+
+def inside(mode, x):
+    with mode:
+        y = x[x[:, 0] > 0] @ x.T
+    return y.float() * 1, x @ x.T
+
+
+STOPS_INSIDE = {
+    "grad, for a size": torch.func.grad(lambda x: (x[: len(x) // 4] * x).sin().sum()),
+    "grad, for a mask": torch.func.grad(lambda x: x[x > 0].sin().sum()),
+    "vmap": lambda x: torch.vmap(lambda row: row * x.max().item())(x),
+    "jvp": lambda x: torch.func.jvp(lambda y: y.sin() * x.max().item(), (x,), (x,)),
+    "inference mode": lambda x: inside(torch.inference_mode(), x),
+    "autocast": lambda x: inside(torch.autocast("cpu"), x),
+}
+
+
+@pytest.mark.parametrize("name", STOPS_INSIDE)
+@torch._dynamo.config.patch(capture_scalar_outputs=True, capture_dynamic_output_shape_ops=True)
+def test_a_trace_that_stops_inside_a_mode_leaves_it(name):
+    function, inputs = STOPS_INSIDE[name], [torch.randn(rows, 3) for rows in (4, 7, 5)]
+    run, expected = compiled(lambda x: function(x)), list(map(function, inputs))
+    assert_same(list(map(run, inputs)), expected)
+    assert torch.is_grad_enabled() and not (torch.is_inference_mode_enabled() or torch.is_autocast_enabled("cpu"))

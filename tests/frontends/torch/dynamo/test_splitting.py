@@ -33,9 +33,15 @@ def among_other_subgraphs(x, total):
     return torch.cond(y.sum() > 0, lambda y: y.cos(), lambda y: y * y, (y,))
 
 
+def branches_on_what_a_mask_picks(x, total):
+    picked = x[x > 0]
+    return torch.cond(x.sum() > 0, lambda: (picked * 2).sum(), lambda: picked.sin().sum()) + total
+
+
 @pytest.mark.parametrize(
     ("function", "left"),
     [
+        (branches_on_what_a_mask_picks, {"getitem"}),
         (scaled_by_an_item, {"Tensor.item"}),
         (masked, {"getitem"}),
         pytest.param(padded_by_a_tensor, {"Tensor.item"}, marks=pytest.mark.sweep),

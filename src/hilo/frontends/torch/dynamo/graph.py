@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import dropwhile, islice
 from operator import attrgetter, itemgetter
 from typing import Any
 
@@ -167,9 +168,17 @@ class _Interpreter(fx.Interpreter):
         self.tracer.line = line_in(node.stack_trace) or self.tracer.line
         try:
             return super().run_node(node)
-        except Untraceable as untraceable:
-            untraceable.node = node
+        except BaseException as error:
+            if isinstance(error, Untraceable):
+                error.node = node
+            self._leave_modes(node)
             raise
+
+    def _leave_modes(self, stopped: fx.Node) -> None:
+        """A graph leaves transforms, autocast and the like by plain calls, which must still be made."""
+        for node in islice(dropwhile(lambda x: x is not stopped, self.graph.nodes), 1, None):
+            if _only_switches(node) and all(x in self.env for x in node.all_input_nodes):
+                self.env[node] = super().run_node(node)
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
         return self.placement.as_on_cpu(node, super().fetch_args_kwargs_from_env(node))
@@ -202,6 +211,13 @@ class _Interpreter(fx.Interpreter):
 
     def _function(self, module: fx.GraphModule) -> Callable[..., Any]:
         return _Interpreter(module, self.tracer, self.placement).run
+
+
+def _only_switches(node: fx.Node) -> bool:
+    """Whether it is a call that neither takes nor gives a tensor or a symbolic number."""
+    examples = private.tree_leaves([private.example_of(x) for x in (node, *node.all_input_nodes)])
+    is_plain_call = node.op == "call_function" and not isinstance(node.target, private.HigherOrderOperator)
+    return is_plain_call and not any(isinstance(x, (Tensor, *SYMBOLIC)) for x in examples)
 
 
 def _control_flow(target: Any) -> Callable[..., Any] | None:

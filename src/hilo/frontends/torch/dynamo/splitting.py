@@ -64,15 +64,28 @@ class SplitGraph:
         made = {x: part.placeholder(x.name) for x in inputs}
         for node in [*(x for x in outside if x not in made), *members]:
             made[node] = part.node_copy(node, made.__getitem__)
-            made[node].meta, made[node].type = {"stack_trace": node.stack_trace}, None
         later = {x for x in made if any(self._order[user] > end for user in x.users)}
         outputs = [node for node in members if node in later]
         part.output(tuple(made[node] for node in outputs))
         module = fx.GraphModule(graph.module, part)
+        _forget_examples(module)
         options: Any = {"freeze": graph.options.freeze, "quantize": graph.options.quantize}
         run = module.forward if is_eager else torch.compile(module, backend="hilo", options=options)
         fallbacks = [(_title(node), source_of([node])) for node in members if node in self._left]
         return _Stretch(run, inputs, outputs, [x for x in inputs if x not in later], fallbacks)
+
+
+def _forget_examples(module: fx.GraphModule) -> None:
+    """They have the symbols of another compile. The bodies of control flow are shared with it, and so are copied."""
+    for node in module.graph.nodes:
+        node.meta, node.type = {"stack_trace": node.stack_trace}, None
+    module.recompile()
+    for name, body in module.named_children():
+        if isinstance(body, fx.GraphModule):
+            graph = fx.Graph()
+            graph.output(graph.graph_copy(body.graph, {}))
+            setattr(module, name, own := fx.GraphModule(body, graph))
+            _forget_examples(own)
 
 
 def _needs_eager(node: fx.Node) -> bool:

@@ -26,12 +26,15 @@ from hilo.frontends.torch.recording.tape import OFF_TAPE, Replay, Storage, stora
 from hilo.frontends.torch.tracing.eager_calls import eager_call, lend
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
+from hilo.hlo.dims import Dim
 from hilo.hlo.dtypes import DType
+from hilo.hlo.indexing import operations_in
 from hilo.hlo.literal import Literal
 from hilo.hlo.module import Instruction, post_order
 from hilo.reference.interpreter import evaluate
 
 aten: Any = torch.ops.aten
+_LARGEST_SIZE = 2**31 - 1
 _COLLECTIVES = ("c10d", "_c10d_functional", "_dtensor")
 RANDOM_KEY = object()
 """Among the tape's scalars, stands for a number to be drawn at each call."""
@@ -228,16 +231,23 @@ class Tracer(Recorder):
 
     def describe_number(self, number: Any, may_vary: bool, scalars: list[Any]) -> Hashable:
         match number:
-            case torch.SymInt():
+            case torch.SymInt() if self._may_capture or self._fits_a_size(self.symbols.dim(number)):
                 return self.symbols.dim(number)
-            case torch.SymFloat() if may_vary:
+            case torch.SymInt() | torch.SymFloat() if may_vary:
                 scalars.append(number)
-                return Varying(DType.F64)
+                return Varying(DType.S64 if isinstance(number, torch.SymInt) else DType.F64)
+            case torch.SymInt():
+                return int(number)
             case torch.SymFloat():
                 return exactly(float(number))
             case torch.SymBool():
                 return exactly(bool(number))
         return exactly(number)
+
+    def _fits_a_size(self, dim: Dim) -> bool:
+        """HLO reads a size as an s32, but Dynamo's symbols also stand for any integer that changes, such as a hash."""
+        parts = dim, *(operation.left for operation in operations_in(dim))
+        return all(self.symbols.assume(_LARGEST_SIZE - x) for part in parts for x in (part, -part))
 
     def _constant(self, tensor: Tensor) -> Tensor:
         with private.without_modes():
