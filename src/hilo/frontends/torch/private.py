@@ -760,6 +760,11 @@ def is_recomputing() -> bool:
     return is_custom or is_checkpointing(unpack_hook())
 
 
+def attention_backends() -> list[Any]:
+    """Those that `sdpa_kernel` has left enabled."""
+    return torch.nn.attention._cur_sdpa_kernel_backends()
+
+
 def is_forward_mode_on() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
 

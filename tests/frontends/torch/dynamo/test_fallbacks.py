@@ -1,6 +1,7 @@
 import json
 import warnings
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch.distributed.tensor import distribute_module, distribute_tensor, init_
 
 import hilo
 from hilo.frontends.torch import private
+from hilo.frontends.torch.recording import memory
 from hilo.passes.pipeline import Pipeline
 from tests.support.torch_device import assert_same, compiled, counting
 
@@ -146,6 +148,12 @@ VIEWS = {
 }
 
 
+@pytest.fixture
+def small_operands_are_lent(monkeypatch):
+    monkeypatch.setattr(memory, "_BORROWED_BYTES", 1)
+
+
+@pytest.mark.usefixtures("small_operands_are_lent")
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
 def test_an_operator_in_eager_reads_and_writes_views_where_they_lie(view, dynamic):
@@ -190,6 +198,7 @@ def resized(x):
     return mix(y[3], y[0], y[1:], 0), y
 
 
+@pytest.mark.usefixtures("small_operands_are_lent")
 @pytest.mark.parametrize("function", [overlapping, equal_twins, one_tensor_thrice, constants, resized])
 @pytest.mark.parametrize("route", ["compile", "reference", "saved", "no swapping"])
 def test_an_operator_in_eager_sees_the_memory_that_its_arguments_share(function, route, monkeypatch, tmp_path):
@@ -224,7 +233,7 @@ counted.register_autograd(
 @pytest.mark.parametrize("route", ["compile", "device"])
 def test_a_custom_operator_for_every_device_runs_at_every_call(route):
     def function(x):
-        return counted(x.cos()[1:, ::2], len(x)).sum()
+        return counted(x.cos()[1:, ::2], len(x)).sum() + (counted(x.detach(), 1) - counted(x.detach(), 1)).sum()
 
     def history(run, device):
         SEEN.clear()
@@ -233,6 +242,24 @@ def test_a_custom_operator_for_every_device_runs_at_every_call(route):
 
     found = history(function, hilo.device()) if route == "device" else history(compiled(function, dynamic=True), "cpu")
     assert_same(found, history(function, "cpu"))
+
+
+@torch.library.custom_op("hilo_tests::replace", mutates_args=["out"])
+def replace(out: torch.Tensor, x: torch.Tensor) -> None:
+    SEEN.append(x.numpy())
+    out.set_(x + 1)
+
+
+def test_an_operator_may_keep_an_array_and_give_its_argument_new_memory():
+    def function(x, size):
+        replace(out := x.new_zeros(size), x * 2)
+        return out * 3
+
+    run, inputs = compiled(function), torch.arange(6.0).view(3, 2)
+    SEEN.clear()
+    assert_same(([run(x, 2) for x in inputs], torch.from_numpy(np.stack(SEEN))), (list(inputs * 6 + 3), inputs * 2))
+    with pytest.raises(hilo.HiloError, match=r"test_fallbacks.py.*replace.* resized an argument to \[2\]"):
+        run(inputs[0], 5)
 
 
 def test_a_call_of_the_first_release_writes_no_operand():

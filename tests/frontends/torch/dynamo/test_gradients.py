@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import hilo
@@ -135,6 +136,24 @@ def test_a_penalty_now_and_then_at_sizes_that_torchs_formulas_fix(autocast):
             for x in (images[i] for i in order):
                 assert_same(step(run, x, is_penalised), step(model, x, is_penalised), 0.1 if autocast else 1e-3)
         assert counts.compiles == 0 or order != (0, 1, 2) or not is_penalised
+
+
+def written_in_part(x):
+    y = x * 1
+    y[-3:-1, y.shape[1] // 2 :].add_(1)
+    return y.sin()
+
+
+@pytest.mark.parametrize("function", [written_in_part, lambda x: F.scaled_dot_product_attention(*[x[None, None]] * 3)])
+def test_a_second_derivative_follows_the_path_of_its_forward_pass(function):
+    def second(run, x):
+        with sdpa_kernel(SDPBackend.MATH):
+            run(first)
+            y = run(x)
+        return torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].square().sum(), x)
+
+    first, x = torch.randn(12, 7, requires_grad=True), torch.randn(3, 8, requires_grad=True)
+    assert_same(second(compiled(function, dynamic=True), x), second(function, x), 1e-3)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -140,6 +140,19 @@ def test_parts_of_a_padded_square_of_any_size_are_slices():
         assert torch.equal(torch.from_numpy(hilo.compile(module)(x.numpy())), F.pad(x, [2] * 4, "circular"))
 
 
+def test_writes_in_steps_along_any_size_compile_once():
+    def interleaved(x):
+        y = torch.zeros_like(x)
+        y[:, 0::2], y[1::3, 1::2] = x[:, 0::2].sin(), x[1::3, 1::2].cos()
+        return y
+
+    run = compiled(interleaved, dynamic=True)
+    with counting() as counts:
+        for x in (torch.randn(size) for size in [(7, 10), (8, 12), (13, 16)]):
+            assert_same(with_gradients(run, [x]), with_gradients(interleaved, [x]))
+    assert (counts.compiles, counts.fallbacks) == (2, {})
+
+
 @pytest.mark.parametrize("rows", [5, 500])
 def test_a_scatter_by_an_index_that_may_be_narrower(rows):
     inputs = ([torch.randn(20, width), torch.randint(rows, (20, width))] for width in (8, 6, 7))

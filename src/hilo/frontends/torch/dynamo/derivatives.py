@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.programs import TensorProgram, substitute
 from hilo.frontends.torch.recording.tape import storage_of
 from hilo.hlo import ops
+from hilo.hlo.dims import NeedsConcreteSize
 from hilo.hlo.module import Instruction, post_order
 
 Pattern = tuple[tuple[int, ...], ...]
@@ -52,6 +54,10 @@ class Pass(NamedTuple):
         return self._replace(gradients=gradients, effects=[made[x] for x in self.effects])
 
 
+class _Unlike(Exception):
+    """Two traces of a graph have given different instructions."""
+
+
 class Derivatives:
     """The backward passes of a trace, each traced when it is first asked for. All read the values that are `saved`.
 
@@ -77,7 +83,7 @@ class Derivatives:
         self.residuals: list[Instruction]
         if like:
             if like._outline != self._outline:
-                raise self._not_differentiable("these sizes would have been compiled differently")
+                raise _Unlike
             counterparts = dict(zip(like._forward, self._forward))
             self.arguments, self.residuals = like.arguments, [counterparts[x] for x in like.residuals]
         else:
@@ -97,10 +103,14 @@ class Derivatives:
         for found in (self, *self._twins[pattern]):
             if pattern in found._passes and found.trace.symbols.admit(numbers):
                 return found
-        twin = Derivatives(self.trace.at(numbers), like=self)
-        twin.traced(pattern)
-        self._twins[pattern].appendleft(twin)
-        return twin
+        for values in (numbers, self.trace.symbols.values):  # Hints steer a trace, so the first may not match.
+            with suppress(_Unlike, NeedsConcreteSize):
+                twin = Derivatives(self.trace.at(values), like=self)
+                twin.traced(pattern)
+                if values is numbers or twin.trace.symbols.admit(numbers):
+                    self._twins[pattern].appendleft(twin)
+                    return twin
+        raise self._not_differentiable("these sizes would have been compiled differently")
 
     def traced(self, pattern: Pattern) -> Pass:
         if pattern not in self._passes:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -14,6 +13,7 @@ from hilo.errors import ShapeError
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.graph import Graph
 from hilo.frontends.torch.dynamo.inputs import Argument, Inputs, describe_tensors
+from hilo.frontends.torch.dynamo.modes import Modes
 from hilo.frontends.torch.dynamo.outputs import Outputs
 from hilo.frontends.torch.dynamo.sharing import SharedMemory
 from hilo.frontends.torch.recording.recorder import Untraceable
@@ -37,14 +37,12 @@ class Trace:
     ) -> None:
         self.graph, self.symbols = graph, symbols
         self._again = partial(Trace, graph, args, groups, frozen, differentiable=differentiable)
-        kinds = {"cpu", graph.placement.device.type}
-        self._autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in kinds]
+        self._modes = Modes.current(graph.placement.device)
         native_calls = LAPACK_CALLS if graph.options.target == "cpu" else {}
         tracer = self.tracer = Tracer(symbols, False, graph.placement.device, native_calls)
         tracer.line = graph.source
         casts = torch.is_autocast_enabled("cpu") or graph.placement.casts
         grad_mode, has_autograd = torch.is_grad_enabled(), differentiable or graph.steers_dispatch
-        self._first_grad_mode = grad_mode
         with (
             private.without_modes(autocast=True),
             private.without_saved_tensor_hooks(),
@@ -96,9 +94,7 @@ class Trace:
 
     def at(self, numbers: Sequence[Any]) -> Trace:
         """The same trace with the same symbols, which now stand for other numbers that it admits."""
-        with ExitStack() as modes, torch.set_grad_enabled(self._first_grad_mode):
-            for setting in self._autocasts:
-                modes.enter_context(torch.autocast(*setting))
+        with self._modes.restored():
             return self._again(Symbols(numbers, like=self.symbols))
 
     def _note_writes(self, differentiable: bool) -> None:

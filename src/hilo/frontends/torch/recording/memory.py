@@ -20,6 +20,8 @@ from hilo.targets.cuda.launch.addresses import DeviceAddress
 
 _POOLED_BYTES = 1 << 20
 """Smaller tensors take their memory from torch, which is quicker and lets them be resized."""
+_BORROWED_BYTES = 1 << 16
+"""Smaller arrays are as quick to copy. They are the ones that get logged, and a NumPy view of a copy stays valid."""
 _BYTE = np.dtype(np.uint8)
 _NUMPY_DTYPES = {kind: x.numpy for kind, x in HLO_DTYPES.items() if not (x is DType.BF16 or x.is_narrow)}
 """Those that torch and NumPy both have."""
@@ -78,9 +80,9 @@ def borrowing() -> Iterator[Callable[[NDArray[Any]], Tensor]]:
     stand_ins: list[tuple[NDArray[Any], Tensor]] = []
 
     def borrow(array: NDArray[Any]) -> Tensor:
-        if not (array.size and array.flags.c_contiguous and private.CAN_SWAP_MEMORY):
+        if array.nbytes < _BORROWED_BYTES or not (array.flags.c_contiguous and private.CAN_SWAP_MEMORY):
             stand_ins.append((array, as_tensor(array)))
-            return stand_ins[-1][1]
+            return stand_ins[-1][1].detach()
         storages.append(private.new_storage(address_of(array), private.CPU, array.nbytes))
         dtype = TORCH_DTYPES[DType.of(array.dtype)]
         return torch.empty(0, dtype=dtype, device=private.CPU).set_(storages[-1]).view(array.shape)

@@ -13,7 +13,7 @@ from hilo.frontends.torch.lowerings.dtypes import HLO_DTYPES
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.hlo import ops
 from hilo.hlo.builder import Builder
-from hilo.hlo.dims import Dim, ceil_div, exact_quotient, hint
+from hilo.hlo.dims import Dim, ceil_div, exact_quotient, hint, provably_nonnegative
 from hilo.hlo.dtypes import DType
 from hilo.hlo.module import Instruction
 from hilo.hlo.op import inverse
@@ -140,9 +140,23 @@ class StridedBuilder(Builder):
         update = self.reshape(update, [ceil_div(limit - start, step) for _, start, limit, step in ranges])
         if set(box.steps) <= {1}:
             return self.emit(ops.DynamicUpdateSlice(), memory, update, *(self.size(s, DType.S64) for s in box.starts))
-        padding = [ops.Padding(start, extent - limit, step - 1) for extent, start, limit, step in ranges]
-        written = self.pad(self.full(update.shape.dims, True, DType.PRED), False, padding)
-        return self.select(written, self.pad(update, 0, padding), memory)
+        written = self._spread(self.full(update.shape.dims, True, DType.PRED), box)
+        return self.select(written, self._spread(update, box), memory)
+
+    def _spread(self, x: Instruction, box: _Box) -> Instruction:
+        """The elements at their places in the box, with zeros between."""
+        padding = []
+        for d, (extent, start, limit, step) in enumerate(zip(*box)):
+            before, size, after = x.shape.dims[:d], x.shape.dims[d], x.shape.dims[d + 1 :]
+            if step == 1 or provably_nonnegative(size - 1):
+                padding.append(ops.Padding(start, extent - limit, step - 1))
+                continue
+            # Interior padding would make its size a maximum, in case there are no elements.
+            gaps = [ops.Padding(0, (step - 1) * (k == d + 1)) for k in range(x.shape.rank + 1)]
+            x = self.pad(self.reshape(x, [*before, size, 1, *after]), 0, gaps)
+            x = self.reshape(x, [*before, size * step, *after])
+            padding.append(ops.Padding(start, extent - start - size * step))
+        return self.pad(x, 0, padding)
 
     def _stretch_shape(self, view: Geometry) -> Shape:
         size, stride = view.axes[0]

@@ -34,6 +34,7 @@ class Symbols:
         merge_equal: bool = False,
         like: "Symbols | None" = None,
     ) -> None:
+        self.values = values
         firsts = {x: i for i, x in reversed(list(enumerate(values))) if merge_equal and type(x) is int}
         self._leaders: list[int] = [firsts.get(x, i) if type(x) is int else i for i, x in enumerate(values)]
         may_vary = [i not in fixed and (abs(x) > 0 if type(x) is float else _is_size(x)) for i, x in enumerate(values)]

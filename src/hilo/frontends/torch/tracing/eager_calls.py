@@ -7,14 +7,15 @@ the operator writes is a result that aliases its operand.
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial, reduce
+from functools import lru_cache, partial
 from itertools import count, zip_longest
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from hilo.errors import Location
+from hilo.errors import ArgumentError, Location
 from hilo.frontends.torch import private
 from hilo.frontends.torch.lowerings import Context
 from hilo.frontends.torch.lowerings.array import Array, branch
@@ -88,8 +89,7 @@ def eager_call(
             shape,
             json.dumps(config),
             output_to_operand_aliasing=tuple(ops.OutputAlias((output,), i) for i, output in outputs.items()),
-            custom_call_has_side_effect=not shape.elements
-            or torch.Tag.nondeterministic_seeded in operator.overload.tags,
+            custom_call_has_side_effect=not (shape.elements and _is_pure(operator)),
         )
         if operator.name == _LOOKS_AT_STATUS:
             status, *sizes = (Array(c, x) for x in operands)
@@ -101,6 +101,11 @@ def eager_call(
         return [*fresh, *(c.transpose(values[outputs[x.operand]], x.order) for x in written)]
 
     return build
+
+
+def _is_pure(operator: Operator) -> bool:
+    """A user's operator may draw numbers or count its calls without saying so."""
+    return operator.namespace == "aten" and torch.Tag.nondeterministic_seeded not in operator.overload.tags
 
 
 class _Permuted(NamedTuple):
@@ -193,13 +198,13 @@ class _Call:
 
     def __init__(self, text: str) -> None:
         config = json.loads(text, object_hook=partial(_decode, count()))
-        self._operator = operator_of(reduce(getattr, config["operator"].split("."), torch.ops))
+        self._find = attrgetter(config["operator"])  # At each call, since a notebook may define it again.
         self._arguments, self._orders = config["arguments"], config.get("orders", [])
         self._device, self._source = torch.device(config["runs_on"]), config["source"] and Location(*config["source"])
 
     def __call__(self, operands: Sequence[Tensor], aliased: Sequence[int]) -> list[Any]:
         """The results that are not `aliased` to operands."""
-        operator, device, is_elsewhere = self._operator, self._device, self._device != private.CPU
+        operator, device, is_elsewhere = operator_of(self._find(torch.ops)), self._device, self._device != private.CPU
         moved = [x.to(device) for x in operands] if is_elsewhere else operands
         values = _filled(self._arguments, moved)
         if is_elsewhere:
@@ -208,7 +213,14 @@ class _Call:
         for i in copied:
             values[i] = private.tree_map_only(Tensor, torch.clone, values[i])
         COUNTERS.record_fallback(operator.name, self._source)
+        places = [(x, x.detach()) for x in operator.destinations(values)] if aliased else []
         results = tensors_in([operator.fresh(operator(values)), operator.destinations(values, copied)])
+        for written, place in places:
+            if written.shape != place.shape:
+                problem = f"{operator} resized an argument to {list(written.shape)}, which its fake kernel does not do."
+                raise ArgumentError(problem, at=self._source)
+            if (written.data_ptr(), written.stride()) != (place.data_ptr(), place.stride()):  # As `set_` leaves it.
+                place.copy_(written.clone())
         for i in aliased if is_elsewhere else ():
             operands[i].copy_(moved[i])
         return [as_array(_permuted(x, order)) for x, order in zip_longest(results, self._orders)]
