@@ -2,11 +2,12 @@
 
 import ctypes
 import logging
+import math
 import re
 import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from operator import attrgetter
 from pathlib import Path
@@ -396,9 +397,25 @@ def hint_of(number: Any) -> Any:
 def evaluate_expression(expression: Any, values: dict[Any, Any]) -> Any:
     """Evaluate on Python numbers or symbolic ones."""
     from torch.utils._sympy.interp import sympy_interp
+
+    return sympy_interp(_arithmetic(), values, expression)
+
+
+@cache
+def _arithmetic() -> Any:
+    """Torch's own gives SymPy's numbers for some operations, which its others refuse. And kernels may divide by 0."""
     from torch.utils._sympy.reference import PythonReferenceAnalysis
 
-    return sympy_interp(PythonReferenceAnalysis, values, expression)
+    def divide(x: Any, y: Any) -> Any:
+        return x * math.copysign(math.inf, y) if isinstance(y, int | float) and y == 0 else x / y
+
+    class Arithmetic(PythonReferenceAnalysis):
+        truediv = int_truediv = staticmethod(divide)
+        reciprocal = staticmethod(lambda x: divide(1.0, x))
+        square = staticmethod(lambda x: x * x)
+        trunc_to_int = staticmethod(lambda x, dtype: math.trunc(x))
+
+    return Arithmetic
 
 
 def guards_of(shape_env: Any) -> list[Any]:

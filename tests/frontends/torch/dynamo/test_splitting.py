@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import hilo
@@ -94,3 +95,16 @@ def test_strict_mode_refuses_to_split(monkeypatch):
     monkeypatch.setenv("HILO_STRICT", "1")
     with pytest.raises(hilo.HiloError, match=r"Tensor\.item"):
         compiled(scaled_by_an_item, fullgraph=True)(torch.ones(2), torch.ones(()))
+
+
+def test_a_setting_is_changed_and_restored_around_a_split_at_every_call():
+    def function(x, mask):
+        with sdpa_kernel(SDPBackend.MATH):
+            y = F.scaled_dot_product_attention(x, x, x).sum((0, 1, 2))[mask].sum()
+        return y * 2
+
+    run = compiled(function, fullgraph=True, dynamic=True)
+    for length, picked in (3, 2), (5, 3), (4, 2), (6, 1), (7, 0):
+        arguments = torch.randn(2, 2, length, 4), torch.arange(4) < picked
+        assert_same(run(*arguments), function(*arguments))
+        assert torch.backends.cuda.flash_sdp_enabled()

@@ -1,5 +1,9 @@
 """Lowerings that pick among several forms by their sizes. Each form gives eager's values and gradients."""
 
+import sys
+import warnings
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -118,6 +122,64 @@ def test_resizing_images_of_any_size(options):
 def test_resizing_signals_and_volumes_of_any_size(mode):
     inputs = ([torch.randn(2, 3, *[size] * (3 if mode == "trilinear" else 1))] for size in (4, 7, 5))
     assert_agrees(lambda x: F.interpolate(x, scale_factor=2, mode=mode), *inputs)
+
+
+@pytest.mark.parametrize(
+    ("mode", "antialias", "scale", "sizes"),
+    [
+        ("nearest", False, 1.1, [(14,), (23,), (7,)]),
+        ("nearest", False, 1.01, [(120, 110), (130, 140), (80, 80), (30, 20)]),
+        ("nearest", False, 2.2, [(9, 8), (10, 12), (4, 70), (4, 3)]),
+        ("bilinear", False, 1.2, [(12, 14), (13, 9), (6, 17), (8, 10), (4, 9)]),
+        ("bilinear", False, 0.5, [(8, 8), (12, 12)]),
+        ("bilinear", True, 1.1, [(7, 30)]),
+    ],
+)
+@pytest.mark.parametrize("on_device", [False, True])
+def test_a_scale_that_leaves_a_side_as_it_is(mode, antialias, scale, sizes, on_device):
+    resize = partial(F.interpolate, scale_factor=scale, mode=mode, antialias=antialias)
+    assert_agrees(resize, *([torch.randn(1, 2, *size)] for size in sizes), on_device=on_device)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * max(1, int(x.shape[1] * 0.3)) * max(1, x.shape[1] / 10),
+        lambda x: x[:, 1:].var(1, correction=2),
+        lambda x: x[:, 2:].square().mean(1),
+        lambda x: x.tril(x.shape[1] ** 10) + x.triu(-sys.maxsize),
+    ],
+)
+def test_arithmetic_on_sizes_to_its_limits(function):
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
+        assert_agrees(function, *([torch.randn(2, width)] for width in (8, 12, 3)))
+
+
+def test_the_mean_loss_of_nothing():
+    def loss(x):
+        return F.mse_loss(x[:, 3:], x[:, 3:].sin())
+
+    run = compiled(loss)
+    for x in (torch.randn(2, width) for width in (8, 12, 3)):
+        assert_same(with_gradients(run, [x]), with_gradients(loss, [x]))
+
+
+def test_a_size_of_one_that_only_the_backward_pass_minds():
+    run = compiled(lambda x: x[:, 2:].var(1, correction=0), dynamic=True)
+    with counting() as counts:
+        for x in (torch.randn(2, width) for width in (5, 3)):
+            assert_same(with_gradients(run, [x]), with_gradients(lambda x: x[:, 2:].var(1, correction=0), [x]))
+    assert not counts.fallbacks
+
+
+def test_exported_attention_finds_that_keys_and_values_are_as_many():
+    def inputs(queries, keys):
+        return [torch.randn(1, 2, length, 8) for length in (queries, keys, keys)]
+
+    attend, x = F.scaled_dot_product_attention, inputs(4, 9)
+    lengths = [{2: torch.export.Dim.AUTO}] * 3
+    run = hilo.compile(hilo.export(lambda q, k, v: attend(q, k, v), tuple(inputs(5, 7)), dynamic_shapes=lengths))
+    assert_same(torch.from_numpy(run(*(y.numpy() for y in x))), attend(*x))
 
 
 def test_the_gradient_of_doubling_an_image_of_any_size_scatters_nothing(tmp_path, monkeypatch):

@@ -11,13 +11,13 @@ import torch
 from hilo.errors import ArgumentError, HiloError, UnsupportedError
 from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.calls import Call, Forward
+from hilo.frontends.torch.dynamo.derivatives import Derivatives
 from hilo.frontends.torch.dynamo.fallbacks import in_eager, partly_in_eager
 from hilo.frontends.torch.dynamo.gradients import Training
 from hilo.frontends.torch.dynamo.graph import Graph
 from hilo.frontends.torch.dynamo.sharing import SharedMemory, by_storage, overlapping
 from hilo.frontends.torch.dynamo.trace import Trace
 from hilo.frontends.torch.recording.recorder import Untraceable
-from hilo.hlo.dims import NeedsConcreteSize
 from hilo.passes.collector import collector_paused
 from hilo.runtime.storing.cache import BoundedCache
 
@@ -81,33 +81,25 @@ class CompiledGraph:
         may_record = self._graph.switches_inference_mode or not torch.is_inference_mode_enabled()
         differentiable, reason = self._graph.needs_gradients and may_record, self._reason(args)
         try:
-            return self._training(args, reason) if differentiable else Forward(self._trace(args, False, set()), reason)
+            trace, derivatives = self._trace(args, differentiable)
+            return Training(derivatives, reason) if derivatives else Forward(trace, reason)
         except (UnsupportedError, ArgumentError):
             raise
-        except (RuntimeError, TypeError, ValueError, IndexError, HiloError) as error:
+        except (RuntimeError, TypeError, ValueError, IndexError, ArithmeticError, HiloError) as error:
             # Whatever stops a trace, eager either has the answer or raises the right error.
             culprit, why = f"code whose trace raises {type(error).__name__}", str(error).rstrip(".")
             raise Untraceable(culprit, why, self._graph.source) from error
 
-    def _training(self, args: Sequence[Any], reason: str) -> Training:
-        """The backward pass may need a size that the forward one did not."""
-        fixed: set[int] = set()
-        while True:
-            trace = self._trace(args, True, fixed)
-            try:
-                return Training(trace, reason)
-            except NeedsConcreteSize as need:
-                if not (wanted := trace.symbols.positions_of(need.symbols)):
-                    raise
-                fixed |= wanted
+    def _trace(self, args: Sequence[Any], differentiable: bool) -> tuple[Trace, Derivatives | None]:
+        def differentiate(trace: Trace) -> Derivatives | None:
+            return Derivatives(trace) if differentiable else None
 
-    def _trace(self, args: Sequence[Any], differentiable: bool, fixed: set[int]) -> Trace:
         while True:
             groups = self._groups(args)
-            trace = Trace.take(self._graph, args, groups, self._frozen, differentiable, fixed)
+            trace, derivatives = Trace.take(self._graph, args, groups, self._frozen, differentiable, differentiate)
             self.written.update(i for feed in trace.written for i in feed.positions)
             if self._groups(args) == groups:
-                return trace
+                return trace, derivatives
 
     def _reason(self, args: Sequence[Any]) -> str:
         if not self._variants:

@@ -16,7 +16,6 @@ from hilo.frontends.torch import private
 from hilo.frontends.torch.dynamo.calls import BoundProgram, Call, Forward
 from hilo.frontends.torch.dynamo.derivatives import Derivatives, Pattern, plain
 from hilo.frontends.torch.dynamo.graph import picker
-from hilo.frontends.torch.dynamo.trace import Trace
 from hilo.frontends.torch.lowerings.dtypes import TORCH_DTYPES
 from hilo.frontends.torch.recording.geometry import Geometry
 from hilo.frontends.torch.recording.memory import allocator
@@ -30,9 +29,9 @@ Backward = Callable[[Saved, Sequence[Tensor], int], list[Tensor | None]]
 class Training:
     """A forward program that keeps residuals, and a backward one for each set of outputs that gets gradients."""
 
-    def __init__(self, trace: Trace, reason: str) -> None:
-        self.trace, self._lock = trace, threading.Lock()
-        derivatives = self._derivatives = Derivatives(trace)
+    def __init__(self, derivatives: Derivatives, reason: str) -> None:
+        trace = self.trace = derivatives.trace
+        self._derivatives, self._lock = derivatives, threading.Lock()
         self.differentiable, self.pick_saved = derivatives.differentiable, picker(derivatives.arguments)
         residuals = [(x, Geometry.contiguous(TORCH_DTYPES[x.shape.dtype], x.shape.dims)) for x in derivatives.residuals]
         arguments = (trace.tracer.geometry_of(trace.inputs.fakes[i]) for i in derivatives.arguments)

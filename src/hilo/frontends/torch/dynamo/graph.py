@@ -177,7 +177,7 @@ class _Interpreter(fx.Interpreter):
     def _leave_modes(self, stopped: fx.Node) -> None:
         """A graph leaves transforms, autocast and the like by plain calls, which must still be made."""
         for node in islice(dropwhile(lambda x: x is not stopped, self.graph.nodes), 1, None):
-            if _only_switches(node) and all(x in self.env for x in node.all_input_nodes):
+            if only_switches(node) and all(x in self.env for x in node.all_input_nodes):
                 self.env[node] = super().run_node(node)
 
     def fetch_args_kwargs_from_env(self, node: fx.Node) -> Any:
@@ -213,7 +213,7 @@ class _Interpreter(fx.Interpreter):
         return _Interpreter(module, self.tracer, self.placement).run
 
 
-def _only_switches(node: fx.Node) -> bool:
+def only_switches(node: fx.Node) -> bool:
     """Whether it is a call that neither takes nor gives a tensor or a symbolic number."""
     examples = private.tree_leaves([private.example_of(x) for x in (node, *node.all_input_nodes)])
     is_plain_call = node.op == "call_function" and not isinstance(node.target, private.HigherOrderOperator)

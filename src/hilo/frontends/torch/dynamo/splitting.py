@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from hilo.errors import Location
 from hilo.frontends.torch import private
-from hilo.frontends.torch.dynamo.graph import Graph, source_of
+from hilo.frontends.torch.dynamo.graph import Graph, only_switches, source_of
 from hilo.frontends.torch.recording.symbols import SYMBOLIC
 from hilo.frontends.torch.tracing.control_flow import CONTROL_FLOW
 from hilo.runtime.observing.metrics import COUNTERS
@@ -39,7 +39,8 @@ class SplitGraph:
         self._left = {node for node in calls if node is culprit or _needs_eager(node)}.difference(graph.passed)
         groups: list[tuple[bool, list[fx.Node]]] = [(True, [])]
         for node in calls:
-            is_eager = node in self._left or node in graph.passed or (groups[-1][0] and _is_arithmetic(node))
+            is_eager = node in self._left or node in graph.passed or _changes_settings(node)
+            is_eager |= groups[-1][0] and _is_arithmetic(node)
             if is_eager != groups[-1][0]:
                 groups.append((is_eager, []))
             groups[-1][1].append(node)
@@ -92,6 +93,11 @@ def _needs_eager(node: fx.Node) -> bool:
     """Dynamo does not take back every higher-order operator that it has made."""
     is_foreign = isinstance(node.target, private.HigherOrderOperator) and node.target.name() not in CONTROL_FLOW
     return is_foreign or private.depends_on_data(node)
+
+
+def _changes_settings(node: fx.Node) -> bool:
+    """A compiled stretch would make such a call only as it is traced. But it does keep track of grad mode."""
+    return only_switches(node) and _title(node) != "_set_grad_enabled"
 
 
 def _is_arithmetic(node: fx.Node) -> bool:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -21,6 +21,8 @@ from hilo.frontends.torch.recording.symbols import Symbols
 from hilo.frontends.torch.tracing.lapack import LAPACK_CALLS
 from hilo.frontends.torch.tracing.tracer import Tracer, constant
 from hilo.hlo.dims import NeedsConcreteSize
+
+T = TypeVar("T")
 
 
 class Trace:
@@ -69,12 +71,12 @@ class Trace:
         groups: Sequence[SharedMemory],
         frozen: Sequence[int],
         differentiable: bool,
-        fixed: Set[int],
-    ) -> Trace:
-        """Trace with as many sizes symbolic as the operators allow, but for those at the positions `fixed`."""
+        go_on: Callable[[Trace], T],
+    ) -> tuple[Trace, T]:
+        """Trace with as many sizes symbolic as the operators allow, those that `go_on` traces afterwards included."""
         numbers = graph.numbers(args)
         sizes = {i for i, number in enumerate(numbers) if type(number) is int}
-        fixed = sizes if groups else fixed
+        fixed = sizes if groups else set()
         described = describe_tensors(graph, args)
         with private.without_modes():
             weights = {i: args[i].detach() for i in frozen}
@@ -83,7 +85,7 @@ class Trace:
             try:
                 trace = Trace(graph, described, groups, weights, symbols, differentiable)
                 if not (wanted := symbols.settled()):
-                    return trace
+                    return trace, go_on(trace)
             except NeedsConcreteSize as need:
                 wanted = symbols.positions_of(need.symbols) or sizes
             except (Untraceable, ShapeError, RuntimeError, TypeError):

@@ -42,6 +42,14 @@ def _grouped_product(arguments: Sequence[Any]) -> torch.Tensor:
     return x.new_empty([*groups[: x.dim() == y.dim()], x.shape[-2], y.shape[-1]], dtype=dtype)
 
 
+def _attention(arguments: Sequence[Any]) -> torch.Tensor:
+    """Torch's own does not say that keys and values are as many, so their lengths would stay two symbols."""
+    *positional, scale, enable_gqa = arguments
+    if positional[1].shape[-2] != positional[2].shape[-2]:
+        raise ValueError("The shapes do not fit.")
+    return aten.scaled_dot_product_attention.default(*positional, scale=scale, enable_gqa=enable_gqa)
+
+
 def _is_plain_batch(x: torch.Tensor, *channelwise: torch.Tensor | None) -> bool:
     """Whether batch norm is sure to take these. torch's meta kernel works the whole formula through, slowly."""
     is_plain = x.dtype is torch.float32 and x.dim() > 1 and x.is_contiguous() and x.numel() > 0
@@ -96,6 +104,7 @@ _LAYOUTS: dict[Callable[..., torch.Tensor], str] = {
 META_KERNELS: dict[Any, Callable[[Sequence[Any]], Any]] = {
     aten.histc.default: _histogram,
     aten._grouped_mm.default: _grouped_product,
+    aten.scaled_dot_product_attention.default: _attention,
     aten.batch_norm.default: _batch_norm,
     aten.native_batch_norm.default: _native_batch_norm,
     aten.native_batch_norm_backward.default: _native_batch_norm_backward,

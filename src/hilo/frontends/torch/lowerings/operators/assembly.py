@@ -57,14 +57,19 @@ def _diagonal_number(x: Array) -> Array:
     return x.positions(-1) - x.positions(-2)
 
 
+def _in_s32(diagonal: Size) -> Size:
+    """One further out gives the same triangle."""
+    return max(-(2**31), min(diagonal, 2**31 - 1)) if isinstance(diagonal, int) else diagonal
+
+
 @lowering(aten.tril)
 def lower_triangle(c: Context, x: Array, diagonal: Size) -> Array:
-    return where(_diagonal_number(x) <= diagonal, x, 0)
+    return where(_diagonal_number(x) <= _in_s32(diagonal), x, 0)
 
 
 @lowering(aten.triu)
 def upper_triangle(c: Context, x: Array, diagonal: Size) -> Array:
-    return where(_diagonal_number(x) >= diagonal, x, 0)
+    return where(_diagonal_number(x) >= _in_s32(diagonal), x, 0)
 
 
 @lowering(aten.diag_embed)
