@@ -16,13 +16,13 @@ from hilo.buffers.constants import in_memory
 from hilo.buffers.offsets import Request, peak_bytes, plan_offsets
 from hilo.buffers.program import Allocation, Branch, Buffer, Launch, Loop, Move, Program, Space, Step
 from hilo.hlo import ops
-from hilo.hlo.analysis.aliasing import AliasAnalysis, LogicalBuffer, leaf_starts
+from hilo.hlo.analysis.aliasing import AliasAnalysis, LogicalBuffer
 from hilo.hlo.analysis.liveness import Liveness
 from hilo.hlo.dims import Dim
 from hilo.hlo.dtypes import DType
 from hilo.hlo.literal import Literal
 from hilo.hlo.module import Computation, Instruction, Module
-from hilo.hlo.shape import Layout, Shape
+from hilo.hlo.shape import Layout, Shape, leaf_starts
 from hilo.passes.collector import collector_paused
 from hilo.passes.copies import can_write_over
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from hilo.hlo import ops
-from hilo.hlo.analysis.aliasing import AliasAnalysis, leaf_starts
+from hilo.hlo.analysis.aliasing import AliasAnalysis
 from hilo.hlo.module import Computation, Instruction, Module
 from hilo.hlo.op import Op
+from hilo.hlo.shape import leaf_starts
 from hilo.passes.rewrite import with_ops
 
 Donations: TypeAlias = Mapping[int, int]
